@@ -1,0 +1,87 @@
+//! Failures as callers see them: a stable code, and a message with the cause and the way out.
+
+use serde::{Deserialize, Serialize};
+
+const MAX_MESSAGE_BYTES: usize = 1500;
+const MAX_QUOTED_BYTES: usize = 80;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    UnknownModel,
+    UnknownJob,
+    InvalidInput,
+    TooLarge,
+    Busy,
+    IdConflict,
+    DigestMismatch,
+    NoWorker,
+    DeadlineExceeded,
+    TimedOut,
+    RunnerCrashed,
+    ModelFailed,
+    Unavailable,
+    /// A code from a newer version.
+    #[serde(other)]
+    Other,
+}
+
+impl Code {
+    /// The number in `Nats-Service-Error-Code`, after the HTTP status of the same meaning.
+    pub fn status(self) -> u16 {
+        match self {
+            Self::InvalidInput => 400,
+            Self::UnknownModel | Self::UnknownJob => 404,
+            Self::IdConflict | Self::DigestMismatch => 409,
+            Self::TooLarge => 413,
+            Self::Busy => 429,
+            Self::RunnerCrashed | Self::ModelFailed | Self::Other => 500,
+            Self::NoWorker | Self::Unavailable => 503,
+            Self::DeadlineExceeded | Self::TimedOut => 504,
+        }
+    }
+}
+
+impl std::fmt::Display for Code {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message} ({code})")]
+pub struct Failure {
+    pub code: Code,
+    pub message: String,
+    /// Whether the same request may succeed later.
+    pub retryable: bool,
+}
+
+impl Failure {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        let mut message = message.into();
+        // A message may repeat a caller's text, and must still fit a header.
+        if message.len() > MAX_MESSAGE_BYTES {
+            message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+            message.push('…');
+        }
+        let retryable = matches!(code, Code::Busy | Code::NoWorker | Code::Unavailable);
+        Self { code, message, retryable }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Code::InvalidInput, message)
+    }
+
+    /// A fault in NATS, or on the way to it, while `doing` something.
+    pub fn unavailable(doing: &str, cause: impl std::fmt::Display) -> Self {
+        Self::new(Code::Unavailable, format!("could not {doing}: {cause}; try again"))
+    }
+}
+
+/// A caller's text, shortened and escaped for use in a message.
+pub fn quoted(text: &str) -> String {
+    let shown = &text[..text.floor_char_boundary(MAX_QUOTED_BYTES)];
+    let more = if shown.len() < text.len() { "…" } else { "" };
+    format!("`{}{more}`", shown.escape_debug())
+}

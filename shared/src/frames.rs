@@ -1,0 +1,133 @@
+//! What a worker and its runner say to each other over the runner's stdin and stdout.
+//!
+//! A frame is two little-endian `u32` lengths, a small encoded head, and a payload that is
+//! passed along untouched.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::Failure;
+
+const LENGTHS_BYTES: usize = 8;
+const READ_BYTES: usize = 128 << 10;
+
+/// Tells apart the jobs that one runner holds.
+pub type Ticket = u64;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToRunner {
+    /// Always first. The payload is the manifest.
+    Load(LoadOrder),
+    /// The payload is the input.
+    Job(JobOrder),
+    /// Drop this job unless it has started.
+    Withdraw(Ticket),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LoadOrder {
+    /// The ONNX Runtime library.
+    pub library: PathBuf,
+    /// Holds the manifest's files.
+    pub folder: PathBuf,
+    pub slots: usize,
+    pub cores: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JobOrder {
+    pub ticket: Ticket,
+    /// Lower goes first.
+    pub rank: u8,
+    pub chunks: bool,
+    pub content_type: Option<String>,
+    pub accept: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromRunner {
+    Loaded(Result<(), Failure>),
+    BusySlots(usize),
+    Job(Ticket, JobEvent),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum JobEvent {
+    Started,
+    Withdrawn,
+    /// The payload is the chunk with this number, counted from 1.
+    Chunk(u32),
+    /// The payload is the output.
+    Finished {
+        outcome: Result<OutputKind, Failure>,
+        /// From the start of the job's first batch.
+        run_time: Duration,
+        /// The job's share of the batches it was in.
+        slot_time: Duration,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OutputKind {
+    Json,
+    Binary,
+}
+
+/// Replaces `buffer` with all of a frame but its payload, which the caller writes next.
+pub fn encode_head(head: &impl Serialize, payload_bytes: usize, buffer: &mut Vec<u8>) {
+    buffer.clear();
+    buffer.resize(LENGTHS_BYTES, 0);
+    postcard::to_io(head, &mut *buffer).expect("frame heads are plain data");
+    let length = |bytes: usize| u32::try_from(bytes).expect("sizes are limited before they are framed").to_le_bytes();
+    let lengths = [length(buffer.len() - LENGTHS_BYTES), length(payload_bytes)];
+    buffer[..LENGTHS_BYTES].copy_from_slice(lengths.as_flattened());
+}
+
+/// Takes a whole frame off the front of `buffer`, or makes room there for the next read.
+pub fn decode<T: DeserializeOwned>(buffer: &mut BytesMut) -> std::io::Result<Option<(T, Bytes)>> {
+    let mut lengths = buffer.get(..LENGTHS_BYTES).unwrap_or(&[0; LENGTHS_BYTES]);
+    let (head_bytes, payload_bytes) = (lengths.get_u32_le() as usize, lengths.get_u32_le() as usize);
+    let frame_bytes = LENGTHS_BYTES + head_bytes + payload_bytes;
+    if buffer.len() < frame_bytes {
+        let missing = frame_bytes - buffer.len();
+        if buffer.capacity() - buffer.len() < missing.max(READ_BYTES / 8) {
+            buffer.reserve(missing.max(READ_BYTES));
+        }
+        return Ok(None);
+    }
+    let head = postcard::from_bytes(&buffer[LENGTHS_BYTES..][..head_bytes]).map_err(std::io::Error::other)?;
+    buffer.advance(LENGTHS_BYTES + head_bytes);
+    Ok(Some((head, buffer.split_to(payload_bytes).freeze())))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), ..ProptestConfig::default() })]
+
+        #[test]
+        fn frames_survive_any_cut(frames in prop::collection::vec(any::<(u64, Vec<u8>)>(), 0..8), cut in 1..40usize) {
+            let (mut wire, mut head) = (Vec::new(), Vec::new());
+            for (number, payload) in &frames {
+                encode_head(number, payload.len(), &mut head);
+                wire.extend([&head[..], payload].concat());
+            }
+            let (mut buffer, mut read) = (BytesMut::new(), Vec::new());
+            for piece in wire.chunks(cut) {
+                buffer.extend_from_slice(piece);
+                while let Some((number, payload)) = decode::<u64>(&mut buffer)? {
+                    read.push((number, payload.to_vec()));
+                }
+            }
+            prop_assert_eq!(read, frames);
+        }
+    }
+}

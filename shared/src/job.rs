@@ -1,0 +1,53 @@
+//! A job as it waits in a queue.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::blobs::BlobRef;
+use crate::clock::Timestamp;
+use crate::{Code, Failure, JobId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub spec: JobSpec,
+    /// The caller's input as it was sent. Empty when `spec.blob` holds it.
+    pub body: Bytes,
+}
+
+/// Stored as JSON beside each submitted job: a new field needs a default.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub id: JobId,
+    /// The revision that the model's name had at admission.
+    pub revision: String,
+    pub trace_id: String,
+    pub admitted_us: Timestamp,
+    pub deadline_us: Timestamp,
+    pub timeout_ms: Option<u64>,
+    pub content_type: Option<String>,
+    pub accept: Option<String>,
+    /// Whether anyone can ask for this job's chunks.
+    pub chunks: bool,
+    pub blob: Option<BlobRef>,
+}
+
+impl JobSpec {
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout_ms.map(Duration::from_millis)
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.deadline_us.since(Timestamp::now())
+    }
+
+    pub fn check_deadline(&self) -> Result<(), Failure> {
+        if !self.time_left().is_zero() {
+            return Ok(());
+        }
+        let life = humantime::format_duration(self.deadline_us.since(self.admitted_us));
+        let message = format!("the job did not finish within its deadline of {life}; add workers or raise Ortyard-Deadline");
+        Err(Failure::new(Code::DeadlineExceeded, message))
+    }
+}

@@ -1,0 +1,32 @@
+//! What every part of ortyard agrees on: names, messages, limits and stored records, and the Rust
+//! client. Knows nothing of how jobs are scheduled or run.
+
+pub mod advert;
+pub mod blobs;
+pub mod bundle;
+pub mod capability;
+pub mod client;
+pub mod clock;
+pub mod connection;
+pub mod create_once;
+pub mod failure;
+pub mod frames;
+pub mod ident;
+pub mod job;
+pub mod job_store;
+pub mod lane;
+pub mod limits;
+pub mod manifest;
+pub mod model_source;
+pub mod model_store;
+pub mod names;
+pub mod options;
+pub mod pace;
+pub mod result;
+pub mod status;
+pub mod telemetry;
+
+pub use failure::{Code, Failure};
+pub use ident::{Digest, JobId, Name};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

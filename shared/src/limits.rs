@@ -1,0 +1,45 @@
+//! Every limit a caller or operator can meet. docs/protocol.md has the same table in words.
+
+use std::time::Duration;
+
+pub const MIB: usize = 1 << 20;
+
+pub const MAX_NAME_BYTES: usize = 64;
+pub const MAX_ID_BYTES: usize = 128;
+pub const MAX_HEADER_VALUE_BYTES: usize = 256;
+
+/// An input or output that travels through the object store.
+pub const MAX_BLOB_BYTES: usize = 1024 * MIB;
+/// Room kept in a NATS message for what ortyard puts around an input or output.
+pub const ENVELOPE_BYTES: usize = 8 << 10;
+
+pub const MAX_TEXTS_PER_JOB: usize = 10_000;
+/// Far more than any model reads; it bounds the time spent tokenising one text.
+pub const MAX_TEXT_BYTES: usize = MIB;
+pub const MAX_TENSOR_RANK: usize = 32;
+
+/// Requests that one coordinator has open, and the bytes of their bodies.
+pub const MAX_OPEN_REQUESTS: usize = 65_536;
+pub const MAX_OPEN_REQUEST_BYTES: usize = 1024 * MIB;
+/// `run` jobs waiting in the server's memory.
+pub const MAX_RUN_QUEUE_BYTES: usize = 512 * MIB;
+pub const MAX_LANES: usize = 10_000;
+
+pub const DEFAULT_DEADLINE: Duration = Duration::from_secs(7 * 24 * 3600);
+pub const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+/// How long an admitted `run` outlives the last worker that could take it.
+pub const RUN_WITHOUT_WORKER: Duration = Duration::from_secs(30);
+/// How often a job may bring a runner down while it runs alone.
+pub const MAX_CRASHES: u32 = 3;
+/// How long running jobs get to finish after SIGTERM.
+pub const DRAIN_GRACE: Duration = Duration::from_secs(30);
+
+/// A job goes to another worker when its holder has been silent this long.
+pub const LEASE: Duration = Duration::from_secs(6);
+pub const LEASE_RENEWAL: Duration = Duration::from_millis(1500);
+const _: () = assert!(LEASE.as_millis() > 3 * LEASE_RENEWAL.as_millis());
+
+/// How often workers advertise, and a waiting `run` hears that its coordinator lives.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+pub const ADVERT_LIFE: Duration = Duration::from_secs(4);
+const _: () = assert!(ADVERT_LIFE.as_millis() > 3 * HEARTBEAT.as_millis());

@@ -1,0 +1,99 @@
+//! The subjects, streams and buckets of one farm, all derived from its prefix.
+
+use crate::lane::Way;
+use crate::{JobId, Name};
+
+pub const DEFAULT_PREFIX: &str = "ortyard";
+
+#[derive(Clone, Debug)]
+pub struct Names {
+    prefix: Name,
+}
+
+impl Names {
+    pub fn new(prefix: Name) -> Self {
+        Self { prefix }
+    }
+
+    pub fn prefix(&self) -> &Name {
+        &self.prefix
+    }
+
+    /// A subject of the wire protocol, such as `run.<model>`.
+    pub fn request(&self, rest: impl std::fmt::Display) -> String {
+        format!("{}.{rest}", self.prefix)
+    }
+
+    /// `subject` without the prefix, if it is one of ours.
+    pub fn strip<'s>(&self, subject: &'s str) -> Option<&'s str> {
+        subject.strip_prefix(self.prefix.as_str())?.strip_prefix('.')
+    }
+
+    /// Whether a reply may go to `subject`. NATS checks a caller's rights on the subject it
+    /// publishes to but not on its reply subject, so answering to a system subject or one of
+    /// ours would lend the caller our rights.
+    pub fn is_safe_reply(&self, subject: &str) -> bool {
+        let plain_token = |token: &str| !matches!(token, "" | "*" | ">");
+        !subject.starts_with('$') && self.strip(subject).is_none() && subject.split('.').all(plain_token)
+    }
+
+    pub fn queue_stream(&self, way: Way) -> String {
+        format!("{}-{}", self.prefix, way.token())
+    }
+
+    pub fn queue_subjects(&self, way: Way) -> String {
+        format!("{}.{}.>", self.prefix, way.token())
+    }
+
+    /// Matches the stored job with this id, whatever its lane.
+    pub fn any_job(&self, id: &JobId) -> String {
+        format!("{}.{}.*.*.*.*.{id}", self.prefix, Way::Submit.token())
+    }
+
+    pub fn results_stream(&self) -> String {
+        format!("{}-results", self.prefix)
+    }
+
+    /// Where a job's result, chunks and attempts are stored.
+    pub fn results(&self, rest: impl std::fmt::Display) -> String {
+        format!("{}.results.{rest}", self.prefix)
+    }
+
+    /// Where the server repeats whatever it stores under [`Self::results`].
+    pub fn stored(&self, rest: impl std::fmt::Display) -> String {
+        format!("{}.stored.{rest}", self.prefix)
+    }
+
+    /// Where workers report on the `run` jobs that one coordinator admitted.
+    pub fn reports(&self, coordinator: &Name) -> String {
+        format!("{}.reports.{coordinator}", self.prefix)
+    }
+
+    pub fn announcements(&self) -> String {
+        format!("{}.farm.lanes", self.prefix)
+    }
+
+    pub fn adverts(&self) -> String {
+        format!("{}.farm.adverts", self.prefix)
+    }
+
+    pub fn roll_call(&self) -> String {
+        format!("{}.farm.roll-call", self.prefix)
+    }
+
+    pub fn model_changes(&self) -> String {
+        format!("{}.farm.models", self.prefix)
+    }
+
+    pub fn models_bucket(&self) -> String {
+        format!("{}-models", self.prefix)
+    }
+
+    pub fn model_files_bucket(&self) -> String {
+        format!("{}-model-files", self.prefix)
+    }
+
+    pub fn blobs_bucket(&self) -> String {
+        format!("{}-blobs", self.prefix)
+    }
+}

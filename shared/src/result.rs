@@ -1,0 +1,111 @@
+//! What a caller gets back: a receipt, a state, a result or a refusal, all of one shape.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::blobs::BlobRef;
+use crate::job::JobSpec;
+use crate::lane::{Flavour, Lane};
+use crate::{Digest, Failure, JobId, Name};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    #[default]
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl State {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running)
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct JobResult {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<JobId>,
+    pub state: State,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Failure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cached: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempts: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<ModelVersion>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flavour: Option<Flavour>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timings: Option<Timings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_ref: Option<BlobRef>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<Box<RawValue>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModelVersion {
+    pub name: Name,
+    /// The commit on Hugging Face; for a model from disk, the start of its digest.
+    pub revision: String,
+    pub digest: Digest,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Timings {
+    pub queue_ms: f64,
+    pub load_ms: f64,
+    pub run_ms: f64,
+}
+
+impl JobResult {
+    pub fn state(id: JobId, state: State) -> Self {
+        Self { id: Some(id), state, ..Self::default() }
+    }
+
+    pub fn refusal(failure: Failure) -> Self {
+        Self { state: State::Failed, error: Some(failure), ..Self::default() }
+    }
+
+    /// The part of a final result that does not depend on where the job ran.
+    pub fn ended(lane: &Lane, job: &JobSpec, error: Option<Failure>) -> Self {
+        Self {
+            id: Some(job.id.clone()),
+            state: if error.is_some() { State::Failed } else { State::Succeeded },
+            error,
+            cached: Some(false),
+            trace_id: Some(job.trace_id.clone()),
+            model: Some(ModelVersion { name: lane.model.clone(), revision: job.revision.clone(), digest: lane.digest.clone() }),
+            ..Self::default()
+        }
+    }
+
+    pub fn encode(&self) -> Bytes {
+        serde_json::to_vec(self).expect("results are plain data").into()
+    }
+
+    /// Encodes the result with `output`, which is already JSON, without parsing it again.
+    pub fn encode_with_output(&self, output: &[u8]) -> Bytes {
+        let mut json = Vec::with_capacity(512 + output.len());
+        serde_json::to_writer(&mut json, self).expect("results are plain data");
+        json.pop();
+        json.extend_from_slice(br#","output":"#);
+        json.extend_from_slice(output);
+        json.push(b'}');
+        json.into()
+    }
+
+    pub fn decode(json: &[u8]) -> Result<Self, Failure> {
+        serde_json::from_slice(json).map_err(|error| Failure::unavailable("read a result", error))
+    }
+}

@@ -1,0 +1,105 @@
+//! Admits jobs, owns the streams and consumers, and answers for the farm. It never loads a model,
+//! and keeps no state that matters: any number run side by side.
+
+mod admission;
+mod bundler;
+mod caller;
+mod http;
+mod lanes;
+mod models;
+mod requests;
+mod runs;
+mod service;
+mod status;
+mod storage;
+mod submitted;
+mod workers;
+
+use std::sync::Arc;
+
+use ortyard_shared::Name;
+use ortyard_shared::capability::InputCheckFactory;
+use ortyard_shared::connection::{ConnectSettings, Connection};
+use ortyard_shared::job_store::JobStore;
+use ortyard_shared::limits::HEARTBEAT;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub struct CoordinatorSettings {
+    pub connect: ConnectSettings,
+    /// Copies of each stream, on a cluster. `None` keeps what is there, and is 1 for a new farm.
+    pub replicas: Option<usize>,
+    pub http_port: Option<u16>,
+    pub input_check: InputCheckFactory,
+}
+
+/// What every request can reach.
+struct State {
+    id: Name,
+    farm: Connection,
+    jobs: JobStore,
+    lanes: lanes::Lanes,
+    models: models::Models,
+    runs: runs::Runs,
+    workers: workers::Workers,
+    service: service::Service,
+    requests: TaskTracker,
+    draining: CancellationToken,
+    /// Set when draining has taken too long.
+    giving_up: CancellationToken,
+}
+
+pub struct Coordinator {
+    state: Arc<State>,
+    _chores: JoinSet<()>,
+}
+
+impl Coordinator {
+    /// Returns once requests are being answered.
+    pub async fn start(settings: CoordinatorSettings) -> anyhow::Result<Self> {
+        let farm = Connection::open(&settings.connect, "coordinator").await?;
+        let replicas = storage::prepare(&farm, settings.replicas).await?;
+        let (runs, to_bundle) = runs::Runs::new();
+        let state = Arc::new(State {
+            id: Name::unique("coordinator"),
+            jobs: JobStore::start(&farm),
+            lanes: lanes::Lanes::open(&farm, replicas).await?,
+            models: models::Models::new(&farm, settings.input_check),
+            runs,
+            workers: workers::Workers::new(&farm),
+            service: service::Service::default(),
+            requests: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            giving_up: CancellationToken::new(),
+            farm,
+        });
+        let mut chores = JoinSet::new();
+        chores.spawn(lanes::announce(state.clone()));
+        chores.spawn(lanes::survey(state.clone()));
+        chores.spawn(bundler::bundle(state.clone(), to_bundle));
+        chores.spawn(models::follow_changes(state.clone()).await?);
+        chores.spawn(workers::follow_adverts(state.clone()).await?);
+        chores.spawn(runs::follow_reports(state.clone()).await?);
+        chores.spawn(service::answer_discovery(state.clone()).await?);
+        if let Some(port) = settings.http_port {
+            chores.spawn(http::serve(state.clone(), port).await?);
+        }
+        chores.spawn(requests::serve(state.clone()).await?);
+        state.farm.round_trip().await?;
+        tracing::info!(id = %state.id, "coordinator started");
+        Ok(Self { state, _chores: chores })
+    }
+
+    /// Takes no more requests, and answers every one that it has.
+    pub async fn drain(self, out_of_time: &CancellationToken) {
+        let State { requests, draining, giving_up, farm, .. } = &*self.state;
+        draining.cancel();
+        requests.close();
+        if out_of_time.run_until_cancelled(requests.wait()).await.is_none() {
+            giving_up.cancel();
+            let _ = tokio::time::timeout(2 * HEARTBEAT, requests.wait()).await;
+        }
+        farm.close().await;
+    }
+}

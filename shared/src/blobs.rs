@@ -29,7 +29,12 @@ impl From<ObjectInfo> for BlobRef {
     fn from(info: ObjectInfo) -> Self {
         let encoded = info.digest.as_deref().and_then(|digest| digest.strip_prefix("SHA-256=")).unwrap_or_default();
         let hash = base64::engine::general_purpose::URL_SAFE_NO_PAD.decode(encoded.trim_end_matches('='));
-        Self { bucket: info.bucket, name: info.name, size: info.size as u64, sha256: hex::encode(hash.unwrap_or_default()) }
+        Self {
+            bucket: info.bucket,
+            name: info.name,
+            size: info.size as u64,
+            sha256: hex::encode(hash.unwrap_or_default()),
+        }
     }
 }
 
@@ -38,7 +43,10 @@ pub fn check_size(what: &str, size: u64) -> Result<(), Failure> {
     if size <= MAX_BLOB_BYTES as u64 {
         return Ok(());
     }
-    Err(Failure::new(Code::TooLarge, format!("the {what} is {size} bytes and the limit is {MAX_BLOB_BYTES}; split the job")))
+    Err(Failure::new(
+        Code::TooLarge,
+        format!("the {what} is {size} bytes and the limit is {MAX_BLOB_BYTES}; split the job"),
+    ))
 }
 
 pub struct Bucket {
@@ -92,7 +100,9 @@ impl Bucket {
 
     /// Copies an object to `writer` in constant memory. It must have the hash `sha256`.
     pub async fn copy(&self, name: &str, sha256: &str, writer: &mut (impl AsyncWrite + Unpin)) -> Result<(), Failure> {
-        let gone = || Failure::invalid(format!("the object {} in the bucket {} was removed or changed", quoted(name), self.name));
+        let gone = || {
+            Failure::invalid(format!("the object {} in the bucket {} was removed or changed", quoted(name), self.name))
+        };
         let found = self.find(name).await?.filter(|found| found.sha256 == sha256).ok_or_else(gone)?;
         if found.size == 0 {
             return Ok(());

@@ -33,8 +33,12 @@ pub struct Report {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum News {
-    Chunk { seq: u32 },
-    Finished { slot_time: Duration },
+    Chunk {
+        seq: u32,
+    },
+    Finished {
+        slot_time: Duration,
+    },
     /// The worker will not start this job: queue it again.
     HandedBack,
 }
@@ -52,7 +56,12 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
 
 /// Cuts `items` into runs of at most `max_items` and `max_bytes`, in order. An item that is too
 /// big for any run gets one to itself.
-pub fn pack<T>(items: impl IntoIterator<Item = T>, max_items: usize, max_bytes: usize, size: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
+pub fn pack<T>(
+    items: impl IntoIterator<Item = T>,
+    max_items: usize,
+    max_bytes: usize,
+    size: impl Fn(&T) -> usize,
+) -> Vec<Vec<T>> {
     let mut packs: Vec<Vec<T>> = Vec::new();
     let mut bytes = 0;
     for item in items {

@@ -37,7 +37,10 @@ pub struct Finished {
 }
 
 fn no_coordinator() -> Failure {
-    Failure::new(Code::Unavailable, "no coordinator answers on this NATS server; start `ortyard up` or `ortyard coordinator`")
+    Failure::new(
+        Code::Unavailable,
+        "no coordinator answers on this NATS server; start `ortyard up` or `ortyard coordinator`",
+    )
 }
 
 impl Client {
@@ -56,7 +59,13 @@ impl Client {
     }
 
     /// As [`Self::run`]. If `options` asks for a stream, `on_chunk` gets each chunk once, in order.
-    pub async fn run_streaming(&self, model: &Name, input: Bytes, options: &Options, mut on_chunk: impl FnMut(Bytes)) -> Result<Finished, Failure> {
+    pub async fn run_streaming(
+        &self,
+        model: &Name,
+        input: Bytes,
+        options: &Options,
+        mut on_chunk: impl FnMut(Bytes),
+    ) -> Result<Finished, Failure> {
         let mut options = Options { heartbeat: Some(Switch::On), ..options.clone() };
         let (body, uploaded) = self.place_input(input, &mut options).await?;
         let mut retries = Retries::default();
@@ -80,16 +89,24 @@ impl Client {
         finished
     }
 
-    async fn run_once(&self, model: &Name, body: Bytes, options: &mut Options, on_chunk: &mut impl FnMut(Bytes)) -> Result<JobResult, Failure> {
+    async fn run_once(
+        &self,
+        model: &Name,
+        body: Bytes,
+        options: &mut Options,
+        on_chunk: &mut impl FnMut(Bytes),
+    ) -> Result<JobResult, Failure> {
         let nats = &self.farm.nats;
         let inbox = nats.new_inbox();
-        let mut replies = nats.subscribe(inbox.clone()).await.map_err(|error| Failure::unavailable("subscribe", error))?;
+        let mut replies =
+            nats.subscribe(inbox.clone()).await.map_err(|error| Failure::unavailable("subscribe", error))?;
         let subject = self.farm.names.request(format_args!("run.{model}"));
         let sent = nats.publish_with_reply_and_headers(subject, inbox, options.to_headers(), body).await;
         sent.map_err(|error| Failure::unavailable("send the job", error))?;
         loop {
             let reply = tokio::time::timeout(SILENCE, replies.next()).await.ok().flatten();
-            let reply = reply.filter(|reply| reply.status != Some(StatusCode::NO_RESPONDERS)).ok_or_else(no_coordinator)?;
+            let reply =
+                reply.filter(|reply| reply.status != Some(StatusCode::NO_RESPONDERS)).ok_or_else(no_coordinator)?;
             let header = |name: &str| reply.headers.as_ref().and_then(|headers| headers.get(name));
             if let Some(seq) = header(SEQ_HEADER) {
                 options.after = seq.as_str().parse().ok();
@@ -112,7 +129,7 @@ impl Client {
 
     /// The job's result, or its state if it has none yet.
     pub async fn job(&self, id: &JobId) -> Result<JobResult, Failure> {
-        accepted(&self.request(&format!("job.get.{id}"), Bytes::new(), &Options::default()).await?)
+        accepted(&self.request(&format!("job.get.{id}"), Bytes::new(), &Options::default(), SILENCE).await?)
     }
 
     pub async fn wait(&self, id: &JobId) -> Result<JobResult, Failure> {
@@ -151,8 +168,14 @@ impl Client {
     }
 
     /// One plain request to `<prefix>.<rest>`, with no retry.
-    pub async fn request(&self, rest: &str, body: Bytes, options: &Options) -> Result<Bytes, Failure> {
-        let request = Request::new().payload(body).headers(options.to_headers()).timeout(Some(SILENCE));
+    pub async fn request(
+        &self,
+        rest: &str,
+        body: Bytes,
+        options: &Options,
+        timeout: Duration,
+    ) -> Result<Bytes, Failure> {
+        let request = Request::new().payload(body).headers(options.to_headers()).timeout(Some(timeout));
         match self.farm.nats.send_request(self.farm.names.request(rest), request).await {
             Ok(reply) => Ok(reply.payload),
             Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(no_coordinator()),
@@ -163,7 +186,7 @@ impl Client {
     async fn request_patiently(&self, rest: &str, body: Bytes, options: &Options) -> Result<JobResult, Failure> {
         let mut retries = Retries::default();
         loop {
-            match self.request(rest, body.clone(), options).await.and_then(|reply| accepted(&reply)) {
+            match self.request(rest, body.clone(), options, SILENCE).await.and_then(|reply| accepted(&reply)) {
                 Err(failure) if retries.pause_after(&failure).await => {}
                 outcome => return outcome,
             }
@@ -171,7 +194,7 @@ impl Client {
     }
 
     async fn query<T: DeserializeOwned>(&self, rest: &str) -> Result<T, Failure> {
-        let reply = self.request(rest, Bytes::new(), &Options::default()).await?;
+        let reply = self.request(rest, Bytes::new(), &Options::default(), SILENCE).await?;
         serde_json::from_slice(&reply).map_err(|error| {
             let refusal = JobResult::decode(&reply).ok().and_then(|result| result.error);
             refusal.unwrap_or_else(|| Failure::unavailable("read the reply", error))

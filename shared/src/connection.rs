@@ -41,7 +41,10 @@ impl ConnectSettings {
             _ => {}
         }
         if let Some(path) = &self.creds {
-            options = options.credentials_file(path).await.with_context(|| format!("cannot read credentials from {}", path.display()))?;
+            options = options
+                .credentials_file(path)
+                .await
+                .with_context(|| format!("cannot read credentials from {}", path.display()))?;
         }
         if let Some(path) = &self.tls_ca {
             options = options.add_root_certificates(path.clone());
@@ -84,7 +87,11 @@ impl Connection {
             .event_callback(move |event| async move { log_event(role, event) })
             .connect(addresses)
             .await
-            .map_err(|error| anyhow::anyhow!("cannot connect to NATS at {shown}: {error}; start a farm with `ortyard up`, or set --server"))?;
+            .map_err(|error| {
+                anyhow::anyhow!(
+                    "cannot connect to NATS at {shown}: {error}; start a farm with `ortyard up`, or set --server"
+                )
+            })?;
         let server = nats.server_info();
         ensure!(
             is_new_enough(&server.version),
@@ -105,6 +112,22 @@ impl Connection {
         if let Err(error) = self.nats.publish(subject.into(), payload.into()).await {
             tracing::warn!(%error, "could not publish");
         }
+    }
+
+    /// Returns once the server has handled all that was sent before. `flush` only empties the socket.
+    pub async fn round_trip(&self) -> anyhow::Result<()> {
+        self.jetstream
+            .query_account()
+            .await
+            .map(drop)
+            .context("JetStream does not answer on this NATS server; start it with --jetstream")
+    }
+
+    /// Sends what is still buffered, if the server is there to take it, and disconnects.
+    pub async fn close(&self) {
+        let _ =
+            tokio::time::timeout(Duration::from_secs(1), async { (self.round_trip().await, self.nats.drain().await) })
+                .await;
     }
 
     /// The newest message on `subject`, from the stream's leader.

@@ -79,7 +79,8 @@ impl CreateOnce {
 async fn write_together(farm: &Connection, writes: Vec<Write>) {
     // The guard does not see batch-mates, so a repeat has to wait for the batch.
     let mut guards = HashSet::new();
-    let (mut batch, mut singles): (Vec<Write>, Vec<Write>) = writes.into_iter().partition(|write| guards.insert(write.record.guard.clone()));
+    let (mut batch, mut singles): (Vec<Write>, Vec<Write>) =
+        writes.into_iter().partition(|write| guards.insert(write.record.guard.clone()));
     if batch.len() >= MIN_BATCH {
         match write_batch(farm, &batch).await {
             Ok(()) => batch.drain(..).for_each(|write| drop(write.done.send(Ok(Written::Created)))),
@@ -136,7 +137,9 @@ pub fn publish_failure(error: &PublishError) -> Failure {
     // The account's or server's storage, the stream's limits, or its ingest buffer.
     const FULL: [u64; 5] = [10002, 10023, 10047, 10077, 10167];
     match error.source().and_then(|source| source.downcast_ref::<jetstream::Error>()) {
-        Some(cause) if FULL.contains(&cause.error_code().0) => Failure::new(Code::Busy, format!("NATS has no room: {cause}; try again later")),
+        Some(cause) if FULL.contains(&cause.error_code().0) => {
+            Failure::new(Code::Busy, format!("NATS has no room: {cause}; try again later"))
+        }
         _ => Failure::unavailable("store a message in NATS", error),
     }
 }

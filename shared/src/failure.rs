@@ -49,7 +49,7 @@ impl std::fmt::Display for Code {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
-#[error("{message} ({code})")]
+#[error("{message}")]
 pub struct Failure {
     pub code: Code,
     pub message: String,

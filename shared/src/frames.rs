@@ -19,7 +19,9 @@ pub type Ticket = u64;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToRunner {
-    /// Always first. The payload is the manifest.
+    /// The only order: say whether this ONNX Runtime library loads.
+    Probe(PathBuf),
+    /// The first order. The payload is the manifest.
     Load(LoadOrder),
     /// The payload is the input.
     Job(JobOrder),

@@ -47,7 +47,8 @@ impl JobSpec {
             return Ok(());
         }
         let life = humantime::format_duration(self.deadline_us.since(self.admitted_us));
-        let message = format!("the job did not finish within its deadline of {life}; add workers or raise Ortyard-Deadline");
+        let message =
+            format!("the job did not finish within its deadline of {life}; add workers or raise Ortyard-Deadline");
         Err(Failure::new(Code::DeadlineExceeded, message))
     }
 }

@@ -65,7 +65,14 @@ impl JobStore {
         let (names, id) = (&self.farm.names, &job.spec.id);
         let mut headers = versioned();
         headers.insert(SPEC_HEADER, serde_json::to_string(&job.spec).expect("jobs are plain data"));
-        self.jobs.write(Record { subject: lane.subject(names, id.as_str()), guard: names.any_job(id), headers, payload: job.body.clone() }).await
+        self.jobs
+            .write(Record {
+                subject: lane.subject(names, id.as_str()),
+                guard: names.any_job(id),
+                headers,
+                payload: job.body.clone(),
+            })
+            .await
     }
 
     pub async fn job(&self, id: &JobId) -> Result<Option<(Lane, Job)>, Failure> {
@@ -73,7 +80,8 @@ impl JobStore {
         let Some(message) = self.farm.last_message(&names.queue_stream(Way::Submit), &names.any_job(id)).await? else {
             return Ok(None);
         };
-        let lane = Lane::from_subject(names, &message.subject).ok_or_else(|| unreadable("its subject names no lane"))?;
+        let lane =
+            Lane::from_subject(names, &message.subject).ok_or_else(|| unreadable("its subject names no lane"))?;
         Ok(Some((lane, decode_job(&message.headers, message.payload)?)))
     }
 
@@ -105,7 +113,7 @@ impl JobStore {
 
     /// Hears of everything stored for a job from now on, at most once: read the store too.
     pub async fn watch(&self, id: &JobId) -> Result<Subscriber, Failure> {
-        let subscription = self.farm.nats.subscribe(self.farm.names.stored(format_args!("{id}.>"))).await;
+        let subscription = self.farm.nats.subscribe(self.farm.names.stored(format!("{id}.>"))).await;
         subscription.map_err(|error| Failure::unavailable("watch the job", error))
     }
 

@@ -24,6 +24,7 @@ pub const MAX_OPEN_REQUEST_BYTES: usize = 1024 * MIB;
 /// `run` jobs waiting in the server's memory.
 pub const MAX_RUN_QUEUE_BYTES: usize = 512 * MIB;
 pub const MAX_LANES: usize = 10_000;
+pub const MAX_SLOTS: usize = 1024;
 
 pub const DEFAULT_DEADLINE: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);

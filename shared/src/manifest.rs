@@ -44,7 +44,10 @@ impl Manifest {
 
     pub fn options<T: DeserializeOwned>(&self) -> Result<T, Failure> {
         T::deserialize(&self.options).map_err(|error| {
-            Failure::new(Code::ModelFailed, format!("the model's options cannot be read: {error}; upgrade ortyard or add the model again"))
+            Failure::new(
+                Code::ModelFailed,
+                format!("the model's options cannot be read: {error}; upgrade ortyard or add the model again"),
+            )
         })
     }
 }
@@ -59,7 +62,8 @@ pub fn check_format(what: &str, format: u32) -> Result<(), Failure> {
     if format <= STORED_FORMAT {
         return Ok(());
     }
-    let message = format!("{what} is stored in format {format} and this ortyard reads up to {STORED_FORMAT}; upgrade it");
+    let message =
+        format!("{what} is stored in format {format} and this ortyard reads up to {STORED_FORMAT}; upgrade it");
     Err(Failure::new(Code::Unavailable, message))
 }
 

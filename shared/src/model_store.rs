@@ -20,7 +20,8 @@ pub struct ModelStore {
 }
 
 pub fn unknown_model(name: &str) -> Failure {
-    let message = format!("no model is named {}; see `ortyard model list`, or add it with `ortyard model add`", quoted(name));
+    let message =
+        format!("no model is named {}; see `ortyard model list`, or add it with `ortyard model add`", quoted(name));
     Failure::new(Code::UnknownModel, message)
 }
 
@@ -85,11 +86,13 @@ impl ModelStore {
     pub async fn names(&self) -> Result<Vec<Name>, Failure> {
         let list = async {
             let stream = self.farm.jetstream.get_stream_no_info(self.stream()).await?;
-            let subjects: Vec<(String, usize)> = stream.info_with_subjects(self.subject(&name_key("*"))).await?.try_collect().await?;
+            let subjects: Vec<(String, usize)> =
+                stream.info_with_subjects(self.subject(&name_key("*"))).await?.try_collect().await?;
             anyhow::Ok(subjects)
         };
         let subjects = list.await.map_err(|error| Failure::unavailable("list the models", error))?;
-        let mut names: Vec<Name> = subjects.iter().filter_map(|(subject, _)| subject.rsplit('.').next()?.parse().ok()).collect();
+        let mut names: Vec<Name> =
+            subjects.iter().filter_map(|(subject, _)| subject.rsplit('.').next()?.parse().ok()).collect();
         names.sort();
         Ok(names)
     }
@@ -121,7 +124,10 @@ impl ModelStore {
                 bail!("{} changed while it was being stored; add the model again", path.display());
             }
         }
-        bucket.put(manifest_key(&record.digest), manifest.encode().into()).await.context("cannot store the manifest")?;
+        bucket
+            .put(manifest_key(&record.digest), manifest.encode().into())
+            .await
+            .context("cannot store the manifest")?;
         let (key, json) = (name_key(&record.name), serde_json::to_vec(record)?.into());
         if replace {
             bucket.put(key, json).await.context("cannot store the model's name")?;
@@ -157,7 +163,7 @@ impl ModelStore {
     }
 
     async fn tell_coordinators(&self) -> anyhow::Result<()> {
-        self.farm.nats.publish(self.farm.names.model_changes(), "".into()).await?;
-        Ok(self.farm.nats.flush().await?)
+        self.farm.tell(self.farm.names.model_changes(), "").await;
+        self.farm.round_trip().await
     }
 }

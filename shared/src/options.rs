@@ -87,10 +87,7 @@ fn set<T: FromStr<Err: Display> + PartialEq>(field: &mut Option<T>, header: &str
     if value.len() > MAX_HEADER_VALUE_BYTES {
         return Err(refuse(&format_args!("{} bytes is over the limit of {MAX_HEADER_VALUE_BYTES}", value.len())));
     }
-    let value = value.trim().parse().map_err(|error: T::Err| {
-        let suffix = format!(" ({})", crate::Code::InvalidInput);
-        refuse(&error.to_string().trim_end_matches(&suffix))
-    })?;
+    let value = value.trim().parse().map_err(|error: T::Err| refuse(&error))?;
     if field.as_ref().is_some_and(|earlier| *earlier != value) {
         return Err(refuse(&"given twice with different values"));
     }
@@ -148,7 +145,9 @@ impl Options {
     pub fn trace_id(&self) -> String {
         let given = self.traceparent.as_deref().and_then(|parent| parent.split('-').nth(1));
         match given {
-            Some(id) if id.len() == 32 && u128::from_str_radix(id, 16).is_ok_and(|id| id != 0) => id.to_ascii_lowercase(),
+            Some(id) if id.len() == 32 && u128::from_str_radix(id, 16).is_ok_and(|id| id != 0) => {
+                id.to_ascii_lowercase()
+            }
             _ => uuid::Uuid::new_v4().simple().to_string(),
         }
     }

@@ -85,7 +85,11 @@ impl JobResult {
             error,
             cached: Some(false),
             trace_id: Some(job.trace_id.clone()),
-            model: Some(ModelVersion { name: lane.model.clone(), revision: job.revision.clone(), digest: lane.digest.clone() }),
+            model: Some(ModelVersion {
+                name: lane.model.clone(),
+                revision: job.revision.clone(),
+                digest: lane.digest.clone(),
+            }),
             ..Self::default()
         }
     }

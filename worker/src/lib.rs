@@ -1,0 +1,119 @@
+//! Pulls jobs, keeps their leases and supervises the runners that execute them. It never loads
+//! ONNX Runtime in its own process.
+
+mod adverts;
+mod capacity;
+mod delivery;
+mod execute;
+mod model_files;
+mod puller;
+mod reports;
+mod runner;
+mod runners;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use ortyard_provision::Home;
+use ortyard_shared::Name;
+use ortyard_shared::advert::WorkerState;
+use ortyard_shared::connection::Connection;
+use ortyard_shared::job_store::JobStore;
+use ortyard_shared::lane::Flavour;
+use ortyard_shared::limits::HEARTBEAT;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub struct WorkerSettings {
+    pub home: Home,
+    /// The ONNX Runtime library.
+    pub library: PathBuf,
+    /// `None` is one for each core.
+    pub slots: Option<usize>,
+    pub pool: Option<Name>,
+}
+
+/// What every job can reach.
+struct State {
+    id: Name,
+    host: String,
+    flavour: Flavour,
+    pool: Option<Name>,
+    slots: usize,
+    farm: Connection,
+    jobs: JobStore,
+    runners: runners::Runners,
+    reports: reports::Reports,
+    jobs_done: AtomicU64,
+    rate: adverts::Rate,
+    deliveries: TaskTracker,
+    draining: CancellationToken,
+    /// Set when draining has taken too long.
+    giving_up: CancellationToken,
+}
+
+pub struct Worker {
+    state: Arc<State>,
+    chores: JoinSet<()>,
+}
+
+impl Worker {
+    /// Returns once the worker has advertised itself. Call it on the main thread: runners die with
+    /// the thread that started them.
+    pub async fn start(farm: Connection, settings: WorkerSettings) -> anyhow::Result<Self> {
+        runner::probe(&settings.library).await?;
+        // This follows the process's CPU affinity and cgroup quota, which ONNX Runtime does not.
+        let cores = std::thread::available_parallelism()?.get();
+        let (slots, host) =
+            (settings.slots.unwrap_or(cores), gethostname::gethostname().to_string_lossy().into_owned());
+        let (reports, to_send) = reports::Reports::new();
+        let state = Arc::new(State {
+            id: Name::unique(&host),
+            host,
+            flavour: Flavour::Cpu,
+            pool: settings.pool,
+            slots,
+            jobs: JobStore::start(&farm),
+            runners: runners::Runners::new(&farm, settings.home, settings.library, slots, cores),
+            reports,
+            jobs_done: AtomicU64::new(0),
+            rate: adverts::Rate::default(),
+            deliveries: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            giving_up: CancellationToken::new(),
+            farm,
+        });
+        let mut chores = JoinSet::new();
+        chores.spawn(reports::send(state.clone(), to_send));
+        chores.spawn(runners::unload_idle(state.clone()));
+        chores.spawn(puller::pull(state.clone()).await?);
+        chores.spawn(adverts::keep_advertising(state.clone()).await?);
+        adverts::advertise(&state, WorkerState::Ready).await;
+        state.farm.round_trip().await?;
+        tracing::info!(id = %state.id, flavour = %state.flavour, slots, "worker started");
+        Ok(Self { state, chores })
+    }
+
+    /// Hands back the jobs that have not started, and gives the others time to finish.
+    pub async fn drain(mut self, out_of_time: &CancellationToken) {
+        let state = &self.state;
+        state.draining.cancel();
+        adverts::advertise(state, WorkerState::Draining).await;
+        state.runners.withdraw_all();
+        state.deliveries.close();
+        if out_of_time.run_until_cancelled(state.deliveries.wait()).await.is_none() {
+            tracing::debug!(deliveries = state.deliveries.len(), "handing back what is still running");
+            state.giving_up.cancel();
+            state.deliveries.wait().await;
+        }
+        let last_words = async {
+            state.reports.sent().await;
+            self.chores.shutdown().await;
+            adverts::advertise(state, WorkerState::Stopped).await;
+        };
+        let _ = tokio::time::timeout(HEARTBEAT, last_words).await;
+        tokio::join!(state.runners.stop_all(), state.farm.close());
+    }
+}

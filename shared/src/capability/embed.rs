@@ -54,7 +54,10 @@ impl<'a> EmbedInput<'a> {
         match parsed.texts.len() {
             0 => Err(Failure::invalid("`texts` is empty; send at least one text")),
             1..=MAX_TEXTS_PER_JOB => Ok(parsed),
-            count => Err(Failure::new(Code::TooLarge, format!("{count} texts is over the limit of {MAX_TEXTS_PER_JOB} a job; split the job"))),
+            count => Err(Failure::new(
+                Code::TooLarge,
+                format!("{count} texts is over the limit of {MAX_TEXTS_PER_JOB} a job; split the job"),
+            )),
         }
     }
 }

@@ -126,7 +126,9 @@ pub struct TensorRequest {
 }
 
 fn names_safetensors(media_type: Option<&str>) -> bool {
-    media_type.map(str::to_ascii_lowercase).is_some_and(|given| given.contains("safetensors") || given.starts_with("application/octet-stream"))
+    media_type
+        .map(str::to_ascii_lowercase)
+        .is_some_and(|given| given.contains("safetensors") || given.starts_with("application/octet-stream"))
 }
 
 impl Signature {
@@ -140,8 +142,13 @@ impl Signature {
         inputs.sort_by_cached_key(|tensor| self.inputs.iter().position(|spec| spec.name == tensor.name));
         let outputs = self.output_indices(&wanted)?;
         let wants_safetensors = names_safetensors(input.accept);
-        if wants_safetensors && let Some(spec) = outputs.iter().map(|&index| &self.outputs[index]).find(|spec| spec.datatype == Datatype::Bytes) {
-            return Err(Failure::invalid(format!("safetensors cannot hold the strings of the output {spec}; ask for JSON")));
+        if wants_safetensors
+            && let Some(spec) =
+                outputs.iter().map(|&index| &self.outputs[index]).find(|spec| spec.datatype == Datatype::Bytes)
+        {
+            return Err(Failure::invalid(format!(
+                "safetensors cannot hold the strings of the output {spec}; ask for JSON"
+            )));
         }
         Ok(TensorRequest { inputs, outputs, wants_safetensors })
     }
@@ -150,7 +157,13 @@ impl Signature {
         let mut indices = Vec::new();
         for name in wanted {
             let index = self.outputs.iter().position(|spec| spec.name == *name);
-            let index = index.ok_or_else(|| Failure::invalid(format!("there is no output {}; the model gives {}", quoted(name), listed(&self.outputs))))?;
+            let index = index.ok_or_else(|| {
+                Failure::invalid(format!(
+                    "there is no output {}; the model gives {}",
+                    quoted(name),
+                    listed(&self.outputs)
+                ))
+            })?;
             if !indices.contains(&index) {
                 indices.push(index);
             }
@@ -160,9 +173,14 @@ impl Signature {
 
     /// Checks names, types and shapes, so that no time goes into the elements of a wrong input.
     pub(super) fn check(&self, given: &[Header<'_>]) -> Result<(), Failure> {
-        let refuse = |problem: String| Failure::invalid(format!("{problem}; the model expects {}", listed(&self.inputs)));
+        let refuse =
+            |problem: String| Failure::invalid(format!("{problem}; the model expects {}", listed(&self.inputs)));
         for (position, &Header { name, datatype, shape }) in given.iter().enumerate() {
-            let spec = self.inputs.iter().find(|spec| spec.name == name).ok_or_else(|| refuse(format!("there is no input {}", quoted(name))))?;
+            let spec = self
+                .inputs
+                .iter()
+                .find(|spec| spec.name == name)
+                .ok_or_else(|| refuse(format!("there is no input {}", quoted(name))))?;
             if given[..position].iter().any(|earlier| earlier.name == name) {
                 return Err(refuse(format!("the input `{name}` is given twice")));
             }
@@ -172,7 +190,8 @@ impl Signature {
             // Zero-sized dimensions must not hide an overflow in the others.
             let extent = shape.iter().try_fold(1usize, |extent, &size| extent.checked_mul(size.max(1)));
             if shape.len() > MAX_TENSOR_RANK || extent.is_none_or(|extent| extent > u32::MAX as usize) {
-                let message = format!("the input `{name}` has more than {MAX_TENSOR_RANK} dimensions or {} elements", u32::MAX);
+                let message =
+                    format!("the input `{name}` has more than {MAX_TENSOR_RANK} dimensions or {} elements", u32::MAX);
                 return Err(Failure::new(Code::TooLarge, message));
             }
             if !spec.fits(shape) {

@@ -42,14 +42,20 @@ struct WantedOutput {
 
 /// Returns the inputs, and the names of the outputs asked for.
 pub(super) fn decode(input: Input<'_>, signature: &Signature) -> Result<(Vec<Tensor>, Vec<String>), Failure> {
-    let request: Request = input
-        .parse_json(r#"{"inputs": [{"name", "shape", "datatype", "data"}]}"#)
-        .map_err(|failure| Failure::invalid(format!("{} (for safetensors, set Content-Type to {SAFETENSORS})", failure.message)))?;
-    let headers: Vec<Header> = request.inputs.iter().map(|json| Header { name: &json.name, datatype: json.datatype, shape: &json.shape }).collect();
+    let request: Request =
+        input.parse_json(r#"{"inputs": [{"name", "shape", "datatype", "data"}]}"#).map_err(|failure| {
+            Failure::invalid(format!("{} (for safetensors, set Content-Type to {SAFETENSORS})", failure.message))
+        })?;
+    let headers: Vec<Header> = request
+        .inputs
+        .iter()
+        .map(|json| Header { name: &json.name, datatype: json.datatype, shape: &json.shape })
+        .collect();
     signature.check(&headers)?;
     let mut tensors = Vec::with_capacity(headers.len());
     for (header, json) in headers.iter().zip(&request.inputs) {
-        let data = read_elements(header, json.data).map_err(|problem| Failure::invalid(format!("the input `{}`: {problem}", header.name)))?;
+        let data = read_elements(header, json.data)
+            .map_err(|problem| Failure::invalid(format!("the input `{}`: {problem}", header.name)))?;
         tensors.push(Tensor { name: json.name.clone(), datatype: json.datatype, shape: json.shape.clone(), data });
     }
     Ok((tensors, request.outputs.into_iter().map(|output| output.name).collect()))
@@ -104,9 +110,15 @@ impl Sink<'_> {
     fn float(&mut self, value: f64) -> Option<()> {
         let in_range = |finite: bool| finite == value.is_finite();
         match self.header.datatype {
-            Datatype::Fp16 => self.pack(Some(f16::from_f64(value)).filter(|narrow| in_range(narrow.is_finite()))?.to_le_bytes()),
-            Datatype::Bf16 => self.pack(Some(bf16::from_f64(value)).filter(|narrow| in_range(narrow.is_finite()))?.to_le_bytes()),
-            Datatype::Fp32 => self.pack(Some(value as f32).filter(|narrow| in_range(narrow.is_finite()))?.to_le_bytes()),
+            Datatype::Fp16 => {
+                self.pack(Some(f16::from_f64(value)).filter(|narrow| in_range(narrow.is_finite()))?.to_le_bytes())
+            }
+            Datatype::Bf16 => {
+                self.pack(Some(bf16::from_f64(value)).filter(|narrow| in_range(narrow.is_finite()))?.to_le_bytes())
+            }
+            Datatype::Fp32 => {
+                self.pack(Some(value as f32).filter(|narrow| in_range(narrow.is_finite()))?.to_le_bytes())
+            }
             Datatype::Fp64 => self.pack(value.to_le_bytes()),
             _ if value.fract() == 0.0 && value.abs() < LARGEST_EXACT_FLOAT => self.integer(value as i128),
             _ => None,
@@ -126,7 +138,12 @@ impl Sink<'_> {
 
     fn counted<E: Error>(&mut self, stored: Option<()>, value: impl FnOnce() -> String) -> Result<(), E> {
         if stored.is_none() {
-            return self.fail(format!("element {} is {}, which {} cannot hold", self.count, value(), self.header.datatype));
+            return self.fail(format!(
+                "element {} is {}, which {} cannot hold",
+                self.count,
+                value(),
+                self.header.datatype
+            ));
         }
         self.count += 1;
         Ok(())
@@ -219,7 +236,11 @@ impl Serialize for Tensor {
 struct Packed<'a>(Datatype, &'a [u8]);
 
 impl Packed<'_> {
-    fn list<S: Serializer, T: Serialize, const N: usize>(&self, serializer: S, read: impl Fn([u8; N]) -> T) -> Result<S::Ok, S::Error> {
+    fn list<S: Serializer, T: Serialize, const N: usize>(
+        &self,
+        serializer: S,
+        read: impl Fn([u8; N]) -> T,
+    ) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(self.1.as_chunks().0.iter().copied().map(read))
     }
 }
@@ -271,7 +292,8 @@ mod tests {
     }
 
     fn problem(datatype: Datatype, shape: &str, data: &str) -> String {
-        let body = format!(r#"{{"inputs": [{{"data": {data}, "name": "x", "datatype": "{datatype}", "shape": {shape}}}]}}"#);
+        let body =
+            format!(r#"{{"inputs": [{{"data": {data}, "name": "x", "datatype": "{datatype}", "shape": {shape}}}]}}"#);
         parse(datatype, body.as_bytes()).map_or_else(|failure| failure.message, |_| "none".into())
     }
 

@@ -24,34 +24,48 @@ const DATATYPES: [(Datatype, Dtype); 13] = [
 ];
 
 pub(super) fn decode(body: &[u8], signature: &Signature) -> Result<Vec<Tensor>, Failure> {
-    let file = SafeTensors::deserialize(body).map_err(|error| Failure::invalid(format!("the body is not safetensors: {error}")))?;
+    let file = SafeTensors::deserialize(body)
+        .map_err(|error| Failure::invalid(format!("the body is not safetensors: {error}")))?;
     let mut views = file.tensors();
     views.sort_by(|a, b| a.0.cmp(&b.0));
     let mut headers = Vec::with_capacity(views.len());
     for (name, view) in &views {
         let known = DATATYPES.iter().find(|(_, dtype)| *dtype == view.dtype());
-        let &(datatype, _) = known.ok_or_else(|| Failure::invalid(format!("the input {} has the unsupported type {}", quoted(name), view.dtype())))?;
+        let &(datatype, _) = known.ok_or_else(|| {
+            Failure::invalid(format!("the input {} has the unsupported type {}", quoted(name), view.dtype()))
+        })?;
         headers.push(Header { name, datatype, shape: view.shape() });
     }
     signature.check(&headers)?;
     let tensor = |(header, (_, view)): (&Header, &(String, TensorView))| {
         if header.datatype == Datatype::Bool && view.data().iter().any(|&byte| byte > 1) {
-            return Err(Failure::invalid(format!("the input `{}` is BOOL but holds bytes other than 0 and 1", header.name)));
+            return Err(Failure::invalid(format!(
+                "the input `{}` is BOOL but holds bytes other than 0 and 1",
+                header.name
+            )));
         }
-        Ok(Tensor { name: header.name.to_owned(), datatype: header.datatype, shape: header.shape.to_vec(), data: Elements::Packed(view.data().to_vec()) })
+        Ok(Tensor {
+            name: header.name.to_owned(),
+            datatype: header.datatype,
+            shape: header.shape.to_vec(),
+            data: Elements::Packed(view.data().to_vec()),
+        })
     };
     headers.iter().zip(&views).map(tensor).collect()
 }
 
 pub fn encode(tensors: &[Tensor]) -> Result<Vec<u8>, Failure> {
-    let cannot = |why: &dyn std::fmt::Display| Failure::invalid(format!("the outputs cannot be written as safetensors: {why}; ask for JSON"));
+    let cannot = |why: &dyn std::fmt::Display| {
+        Failure::invalid(format!("the outputs cannot be written as safetensors: {why}; ask for JSON"))
+    };
     let mut views = Vec::with_capacity(tensors.len());
     for tensor in tensors {
         let dtype = DATATYPES.iter().find(|(datatype, _)| *datatype == tensor.datatype);
         let (Some(&(_, dtype)), Elements::Packed(bytes)) = (dtype, &tensor.data) else {
             return Err(cannot(&format_args!("`{}` holds strings", tensor.name)));
         };
-        views.push((&tensor.name, TensorView::new(dtype, tensor.shape.clone(), bytes).map_err(|error| cannot(&error))?));
+        views
+            .push((&tensor.name, TensorView::new(dtype, tensor.shape.clone(), bytes).map_err(|error| cannot(&error))?));
     }
     safetensors::serialize(views, None).map_err(|error| cannot(&error))
 }

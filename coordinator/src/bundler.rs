@@ -1,0 +1,76 @@
+//! Queues `run` jobs. Those that arrive while the last were being queued travel together, so
+//! bundles form under load and no timer delays a job when there is none.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use ortyard_shared::bundle::{self, BUNDLE_BYTES, JobBundle};
+use ortyard_shared::create_once::publish_failure;
+use ortyard_shared::job::Job;
+use ortyard_shared::limits::ENVELOPE_BYTES;
+use ortyard_shared::pace::Pace;
+use ortyard_shared::{Digest, Failure};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::State;
+use crate::lanes::{OpenLane, Position};
+use crate::runs::ToBundle;
+
+const MAX_JOBS: usize = 128;
+/// A bundle goes to one worker, so heavy jobs must travel apart to spread.
+const MAX_WORK: Duration = Duration::from_millis(50);
+/// More than a job's spec takes in a bundle.
+const SPEC_BYTES: usize = ENVELOPE_BYTES / 4;
+/// A publish sent as the server went down is never answered, and must not hold up the next.
+const CONFIRMATION_WAIT: Duration = Duration::from_secs(2);
+
+/// How quick each model's jobs have been lately.
+#[derive(Default)]
+pub struct Paces(Mutex<HashMap<Digest, Pace>>);
+
+impl Paces {
+    pub fn record(&self, model: &Digest, slot_time: Duration) {
+        self.0.lock().unwrap().entry(model.clone()).or_default().record(Instant::now(), slot_time);
+    }
+
+    fn jobs_a_bundle(&self, model: &Digest) -> usize {
+        self.0.lock().unwrap().get(model).map_or(1, |pace| pace.fitting_in(Instant::now(), MAX_WORK)).clamp(1, MAX_JOBS)
+    }
+}
+
+pub async fn bundle(state: Arc<State>, mut jobs: UnboundedReceiver<ToBundle>) {
+    let mut arrived = Vec::new();
+    while jobs.recv_many(&mut arrived, 8 * MAX_JOBS).await > 0 {
+        let mut by_lane: Vec<(Arc<OpenLane>, Vec<Job>)> = Vec::new();
+        for (lane, job) in arrived.drain(..) {
+            match by_lane.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &lane)) {
+                Some((_, jobs)) => jobs.push(job),
+                None => by_lane.push((lane, vec![job])),
+            }
+        }
+        let max_bytes = BUNDLE_BYTES.min(state.farm.inline_limit());
+        let mut sends = Vec::new();
+        for (lane, jobs) in by_lane {
+            let max_jobs = state.runs.paces.jobs_a_bundle(&lane.announcement.lane.digest);
+            let packs = bundle::pack(jobs, max_jobs, max_bytes, |job| job.body.len() + SPEC_BYTES);
+            sends.extend(packs.into_iter().map(|jobs| send(&state, lane.clone(), jobs)));
+        }
+        join_all(sends).await;
+    }
+}
+
+#[tracing::instrument(level = "debug", name = "queue", skip_all, fields(jobs = jobs.len()))]
+async fn send(state: &State, lane: Arc<OpenLane>, jobs: Vec<Job>) {
+    let bundle = JobBundle { coordinator: state.id.clone(), jobs };
+    let subject = lane.announcement.lane.subject(&state.farm.names, state.id.as_str());
+    let publish = async { state.farm.jetstream.publish(subject, bundle::encode(&bundle)).await?.await };
+    let position = match tokio::time::timeout(CONFIRMATION_WAIT, publish).await {
+        Ok(Ok(stored)) => Ok(Position { generation: lane.generation, sequence: stored.sequence }),
+        Ok(Err(error)) => Err(publish_failure(&error)),
+        Err(error) => Err(Failure::unavailable("queue the job", error)),
+    };
+    state.runs.queued(&bundle.jobs, &position);
+    state.lanes.announce(&lane.announcement);
+}

@@ -1,0 +1,57 @@
+//! Replies to one request.
+
+use async_nats::{HeaderMap, Subject};
+use bytes::Bytes;
+use ortyard_shared::options::{HEARTBEAT_HEADER, SEQ_HEADER};
+use ortyard_shared::result::JobResult;
+use ortyard_shared::{Code, Failure};
+
+pub struct Caller<'a> {
+    pub nats: &'a async_nats::Client,
+    /// Known to be safe. `None` for a `submit` that wants no receipt.
+    pub reply: Option<Subject>,
+}
+
+impl Caller<'_> {
+    pub async fn answer(&self, body: Bytes) {
+        let (size, limit) = (body.len(), self.nats.max_payload());
+        if size > limit {
+            let message =
+                format!("the reply is {size} bytes and this NATS server's limit is {limit}; raise its max_payload");
+            return self.refuse(Failure::new(Code::TooLarge, message)).await;
+        }
+        self.send(None, body).await;
+    }
+
+    pub async fn refuse(&self, failure: Failure) {
+        let mut headers = HeaderMap::new();
+        headers.insert("Nats-Service-Error", failure.message.replace(char::is_control, " "));
+        headers.insert("Nats-Service-Error-Code", failure.code.status().to_string());
+        self.send(Some(headers), JobResult::refusal(failure).encode()).await;
+    }
+
+    pub async fn chunk(&self, seq: u32, body: Bytes) {
+        self.send(Some(header(SEQ_HEADER, seq.to_string())), body).await;
+    }
+
+    pub async fn heartbeat(&self) {
+        self.send(Some(header(HEARTBEAT_HEADER, "true".to_owned())), Bytes::new()).await;
+    }
+
+    async fn send(&self, headers: Option<HeaderMap>, body: Bytes) {
+        let Some(reply) = self.reply.clone() else { return };
+        let sent = match headers {
+            Some(headers) => self.nats.publish_with_headers(reply, headers, body).await,
+            None => self.nats.publish(reply, body).await,
+        };
+        if let Err(error) = sent {
+            tracing::warn!(%error, "could not reply");
+        }
+    }
+}
+
+fn header(name: &'static str, value: String) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    headers.insert(name, value);
+    headers
+}

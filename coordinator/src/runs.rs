@@ -1,0 +1,214 @@
+//! `run`: jobs whose callers are waiting for a reply.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use ortyard_shared::bundle::{self, News, Report};
+use ortyard_shared::job::Job;
+use ortyard_shared::lane::Way;
+use ortyard_shared::limits::{HEARTBEAT, RUN_WITHOUT_WORKER};
+use ortyard_shared::options::{Options, Switch};
+use ortyard_shared::result::JobResult;
+use ortyard_shared::{Code, Failure, JobId};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+
+use crate::State;
+use crate::admission::{Admitted, admit};
+use crate::bundler::Paces;
+use crate::caller::Caller;
+use crate::lanes::{OpenLane, Position};
+use crate::workers::no_worker;
+
+/// How often, and how far apart, a job is offered to a queue that is being made again.
+const QUEUE_TRIES: u32 = 40;
+const QUEUE_PAUSE: Duration = Duration::from_millis(250);
+
+pub type ToBundle = (Arc<OpenLane>, Job);
+
+/// The table is bounded by the limit on open requests, and so are its channels.
+pub struct Runs {
+    waiting: Mutex<HashMap<JobId, Waiting>>,
+    to_bundle: UnboundedSender<ToBundle>,
+    pub paces: Paces,
+}
+
+struct Waiting {
+    /// A report, or why the job could not be queued.
+    events: UnboundedSender<Result<Report, Failure>>,
+    position: Option<Position>,
+}
+
+impl Runs {
+    pub fn new() -> (Self, UnboundedReceiver<ToBundle>) {
+        let (to_bundle, receiver) = mpsc::unbounded_channel();
+        (Self { waiting: Mutex::default(), to_bundle, paces: Paces::default() }, receiver)
+    }
+
+    pub fn queued(&self, jobs: &[Job], outcome: &Result<Position, Failure>) {
+        let mut waiting = self.waiting.lock().unwrap();
+        for job in jobs {
+            match (waiting.get_mut(&job.spec.id), outcome) {
+                (Some(run), Ok(position)) => run.position = Some(*position),
+                (Some(run), Err(failure)) => drop(run.events.send(Err(failure.clone()))),
+                (None, _) => {}
+            }
+        }
+    }
+}
+
+pub async fn run(
+    state: &State,
+    caller: &Caller<'_>,
+    model: &str,
+    options: Options,
+    body: Bytes,
+) -> Result<Bytes, Failure> {
+    let (heartbeats, next_chunk) =
+        (options.heartbeat == Some(Switch::On), options.after.unwrap_or(0).saturating_add(1));
+    let admitted = admit(state, Way::Run, model, options, body).await?;
+    let Admitted { lane, job: Job { spec, .. }, .. } = &admitted;
+    let (events, receiver) = mpsc::unbounded_channel();
+    state.runs.waiting.lock().unwrap().insert(spec.id.clone(), Waiting { events, position: None });
+    let mut run = Run {
+        state,
+        caller,
+        admitted: &admitted,
+        heartbeats,
+        next_chunk,
+        faults: 0,
+        seems_lost: false,
+        unserved_since: None,
+    };
+    let span = tracing::debug_span!("run", job = %spec.id, model = %lane.model, trace_id = spec.trace_id);
+    let outcome = run.follow(receiver).instrument(span).await;
+    state.runs.waiting.lock().unwrap().remove(&spec.id);
+    admitted.discard(state).await;
+    match outcome {
+        Err(failure) if failure.code == Code::DeadlineExceeded => {
+            Ok(JobResult::ended(lane, spec, Some(failure)).encode())
+        }
+        outcome => outcome,
+    }
+}
+
+struct Run<'a> {
+    state: &'a State,
+    caller: &'a Caller<'a>,
+    admitted: &'a Admitted,
+    heartbeats: bool,
+    next_chunk: u32,
+    faults: u32,
+    seems_lost: bool,
+    unserved_since: Option<Instant>,
+}
+
+impl Run<'_> {
+    async fn follow(&mut self, mut events: UnboundedReceiver<Result<Report, Failure>>) -> Result<Bytes, Failure> {
+        let Admitted { lane, job, .. } = self.admitted;
+        self.queue().await?;
+        let mut tick = pin!(sleep(HEARTBEAT.min(job.spec.time_left())));
+        loop {
+            tokio::select! {
+                biased;
+                Some(event) = events.recv() => match event {
+                    Ok(Report { news: News::Finished { slot_time }, reply, .. }) => {
+                        self.state.runs.paces.record(&lane.digest, slot_time);
+                        return Ok(reply);
+                    }
+                    // A job that is run again repeats its chunks.
+                    Ok(Report { news: News::Chunk { seq }, reply, .. }) => if seq == self.next_chunk {
+                        self.next_chunk += 1;
+                        self.caller.chunk(seq, reply).await;
+                    },
+                    Ok(Report { news: News::HandedBack, .. }) => self.queue().await?,
+                    Err(failure) => {
+                        self.pause_after(failure).await?;
+                        self.queue().await?;
+                    }
+                },
+                () = &mut tick => {
+                    Box::pin(self.look_after()).await?;
+                    tick.as_mut().reset(Instant::now() + HEARTBEAT.min(job.spec.time_left()));
+                }
+            }
+        }
+    }
+
+    async fn queue(&mut self) -> Result<(), Failure> {
+        let State { lanes, runs, .. } = self.state;
+        let lane = loop {
+            match lanes.lane(&self.admitted.lane).await {
+                Ok(lane) => break lane,
+                Err(failure) => self.pause_after(failure).await?,
+            }
+        };
+        if let Some(waiting) = runs.waiting.lock().unwrap().get_mut(&self.admitted.job.spec.id) {
+            waiting.position = None;
+        }
+        self.seems_lost = false;
+        runs.to_bundle.send((lane, self.admitted.job.clone())).map_err(|_| stopping())
+    }
+
+    async fn pause_after(&mut self, failure: Failure) -> Result<(), Failure> {
+        self.faults += 1;
+        if failure.code != Code::Unavailable || self.faults >= QUEUE_TRIES {
+            return Err(failure);
+        }
+        self.state.lanes.survey_soon();
+        sleep(QUEUE_PAUSE).await;
+        Ok(())
+    }
+
+    async fn look_after(&mut self) -> Result<(), Failure> {
+        let State { lanes, runs, workers, draining, giving_up, .. } = self.state;
+        let Admitted { lane, job, .. } = self.admitted;
+        job.spec.check_deadline()?;
+        if giving_up.is_cancelled() {
+            return Err(stopping());
+        }
+        if workers.any_serving(&lane.placement) {
+            self.unserved_since = None;
+        } else if self.unserved_since.get_or_insert_with(Instant::now).elapsed() > RUN_WITHOUT_WORKER
+            || draining.is_cancelled()
+        {
+            return Err(no_worker(&lane.placement));
+        }
+        if self.heartbeats {
+            self.caller.heartbeat().await;
+        }
+        // A job that has left the queue, and whose report has not come a tick later, was lost
+        // with the server's memory or with a connection.
+        let position = runs.waiting.lock().unwrap().get(&job.spec.id).and_then(|waiting| waiting.position);
+        if position.is_some_and(|position| lanes.is_gone(position)) && std::mem::replace(&mut self.seems_lost, true) {
+            tracing::debug!("queueing a lost job again");
+            self.queue().await?;
+        }
+        Ok(())
+    }
+}
+
+pub fn stopping() -> Failure {
+    Failure::new(Code::Unavailable, "this coordinator is stopping; send the request again")
+}
+
+pub async fn follow_reports(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
+    let mut messages = state.farm.nats.subscribe(state.farm.names.reports(&state.id)).await?;
+    Ok(async move {
+        while let Some(message) = messages.next().await {
+            let reports =
+                bundle::decode::<Vec<Report>>(&message.payload).inspect_err(|error| tracing::error!("{error:#}"));
+            let waiting = state.runs.waiting.lock().unwrap();
+            for report in reports.into_iter().flatten() {
+                if let Some(run) = waiting.get(&report.id) {
+                    drop(run.events.send(Ok(report)));
+                }
+            }
+        }
+    })
+}

@@ -1,0 +1,118 @@
+//! The capabilities. A new one is a module here, its wire types in `ortyard-shared`, and a line in [`ALL`].
+
+pub mod embed;
+mod tensor;
+
+use std::marker::PhantomData;
+use std::path::Path;
+
+use ortyard_shared::capability::{Input, InputCheck};
+use ortyard_shared::frames::LoadOrder;
+use ortyard_shared::manifest::Manifest;
+use ortyard_shared::{Failure, Name};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::describe::{Candidate, Paths};
+use crate::engine::{self, Link, Model};
+use crate::session::Session;
+
+/// In the order of detection. The last takes any model.
+const ALL: &[&dyn AnyCapability] = &[
+    &Registered::<embed::Embedder>(PhantomData), //
+    &Registered::<tensor::TensorModel>(PhantomData),
+];
+
+/// How the command line turns a user's files into jobs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileForm {
+    /// A text a line. Jobs are `{"texts": […]}`, and outputs have `items`, one for each text.
+    Texts,
+    /// A file, or a line of a `.jsonl` file, is the body of one job.
+    Bodies,
+}
+
+trait Capability: Model {
+    const NAME: &'static str;
+    const FILE_FORM: FileForm;
+    /// Stored in the manifest, and so part of the model's digest.
+    type Options: Serialize + DeserializeOwned + Send + Sync + 'static;
+
+    fn recognises(candidate: &Candidate<'_>) -> anyhow::Result<bool>;
+    /// Works out the options, and adds to `paths` what the model needs besides its graph.
+    fn describe(candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<Self::Options>;
+    /// Refuses a bad input at admission, without the model.
+    fn check(options: &Self::Options, input: Input<'_>) -> Result<(), Failure>;
+    /// A small input for load tests.
+    fn sample(options: &Self::Options) -> Vec<u8>;
+    fn load(options: Self::Options, folder: &Path, session: Session) -> Result<Self, Failure>;
+}
+
+/// A loaded model, waiting for the pipes to serve it on.
+pub(crate) type Loaded = Box<dyn FnOnce(Link) -> anyhow::Result<()>>;
+
+/// A capability whose types are known only to itself.
+pub trait AnyCapability {
+    fn name(&self) -> &'static str;
+    fn file_form(&self) -> FileForm;
+    fn recognises(&self, candidate: &Candidate<'_>) -> anyhow::Result<bool>;
+    fn describe(&self, candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<serde_json::Value>;
+    fn input_check(&self, manifest: &Manifest) -> Result<InputCheck, Failure>;
+    fn sample(&self, options: &serde_json::Value) -> anyhow::Result<Vec<u8>>;
+    fn load(&self, manifest: &Manifest, order: &LoadOrder) -> Result<Loaded, Failure>;
+}
+
+struct Registered<C>(PhantomData<C>);
+
+impl<C: Capability> AnyCapability for Registered<C> {
+    fn name(&self) -> &'static str {
+        C::NAME
+    }
+
+    fn file_form(&self) -> FileForm {
+        C::FILE_FORM
+    }
+
+    fn recognises(&self, candidate: &Candidate<'_>) -> anyhow::Result<bool> {
+        C::recognises(candidate)
+    }
+
+    fn describe(&self, candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<serde_json::Value> {
+        Ok(serde_json::to_value(C::describe(candidate, paths)?)?)
+    }
+
+    fn input_check(&self, manifest: &Manifest) -> Result<InputCheck, Failure> {
+        let options: C::Options = manifest.options()?;
+        Ok(Box::new(move |input| C::check(&options, input)))
+    }
+
+    fn sample(&self, options: &serde_json::Value) -> anyhow::Result<Vec<u8>> {
+        Ok(C::sample(&serde::Deserialize::deserialize(options)?))
+    }
+
+    fn load(&self, manifest: &Manifest, order: &LoadOrder) -> Result<Loaded, Failure> {
+        let (model, slots) = (C::load(manifest.options()?, &order.folder, Session::load(order)?)?, order.slots);
+        Ok(Box::new(move |link| engine::serve(model, slots, link)))
+    }
+}
+
+pub fn find(name: &Name) -> Result<&'static dyn AnyCapability, Failure> {
+    ALL.iter().copied().find(|capability| capability.name() == name.as_str()).ok_or_else(|| {
+        let known: Vec<&str> = ALL.iter().map(|capability| capability.name()).collect();
+        Failure::invalid(format!("this version of ortyard has no capability `{name}`; it has {}", known.join(", ")))
+    })
+}
+
+pub(crate) fn detect(candidate: &Candidate<'_>) -> anyhow::Result<&'static dyn AnyCapability> {
+    for capability in ALL {
+        if capability.recognises(candidate)? {
+            return Ok(*capability);
+        }
+    }
+    anyhow::bail!("no capability fits this model")
+}
+
+/// What a coordinator is given, so that it need know no capability.
+pub fn input_check(manifest: &Manifest) -> Result<InputCheck, Failure> {
+    find(&manifest.capability)?.input_check(manifest)
+}

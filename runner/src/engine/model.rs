@@ -1,0 +1,42 @@
+//! What the engine needs of a loaded model.
+
+use ortyard_shared::Failure;
+use ortyard_shared::capability::Input;
+use ortyard_shared::frames::OutputKind;
+
+use super::pool::{Budget, Size};
+
+/// A job is cut into pieces, pieces of any jobs run together, and their answers make the output.
+pub trait Model: Sized + Send + Sync + 'static {
+    /// What the output of a job depends on besides its answers.
+    type Request: Send;
+    type Piece: Send;
+    type Answer: Send;
+
+    fn budget(&self) -> Budget;
+
+    fn split(&self, input: Input<'_>) -> Result<(Self::Request, Vec<Part<Self>>), Failure>;
+
+    /// One answer for each piece. If a batch fails, each of its pieces is tried alone.
+    fn run(&self, pieces: &[&Self::Piece]) -> Result<Vec<Self::Answer>, Failure>;
+
+    /// How many answers make a chunk, for a job of this many parts that is worth streaming.
+    fn chunk_length(&self, _parts: usize) -> Option<usize> {
+        None
+    }
+
+    /// The JSON of the chunk that starts at part number `offset`.
+    fn chunk(&self, _request: &Self::Request, _offset: usize, _answers: &[Outcome<Self>]) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn output(&self, request: &Self::Request, answers: Vec<Outcome<Self>>) -> Result<(OutputKind, Vec<u8>), Failure>;
+}
+
+pub type Outcome<M> = Result<<M as Model>::Answer, Failure>;
+
+pub enum Part<M: Model> {
+    ToRun(Size, M::Piece),
+    /// Needs no run, as a refused text does not.
+    Answered(Outcome<M>),
+}

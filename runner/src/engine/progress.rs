@@ -1,0 +1,88 @@
+//! Gathers the answers of one job from whichever slots make them, and sends its chunks and output.
+
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use ortyard_shared::Failure;
+use ortyard_shared::blobs::check_size;
+use ortyard_shared::frames::{FromRunner, JobEvent, JobOrder, OutputKind, Ticket};
+
+use super::link::Outbox;
+use super::model::{Model, Outcome};
+
+pub struct Progress<M: Model> {
+    pub ticket: Ticket,
+    pub started: OnceLock<Instant>,
+    chunk_length: Option<usize>,
+    gathered: Mutex<Gathered<M>>,
+}
+
+struct Gathered<M: Model> {
+    request: M::Request,
+    /// The answers from the first part on, without a gap.
+    leading: Vec<Outcome<M>>,
+    /// A place for each part, filled until its answer can join `leading`.
+    early: Vec<Option<Outcome<M>>>,
+    chunked: usize,
+    slot_time: Duration,
+}
+
+impl<M: Model> Progress<M> {
+    pub fn new(
+        model: &M,
+        order: &JobOrder,
+        request: M::Request,
+        answers: Vec<Option<Outcome<M>>>,
+        slot_time: Duration,
+    ) -> Self {
+        let leading = Vec::with_capacity(answers.len());
+        Self {
+            ticket: order.ticket,
+            started: OnceLock::new(),
+            chunk_length: model.chunk_length(answers.len()).filter(|_| order.chunks),
+            gathered: Mutex::new(Gathered { request, leading, early: answers, chunked: 0, slot_time }),
+        }
+    }
+
+    /// Takes the answer for one part, if any, and sends whatever is now whole. Sending under the
+    /// job's lock keeps its chunks in order.
+    pub fn advance(&self, model: &M, outbox: &Outbox, answer: Option<(usize, Outcome<M>)>, slot_time: Duration) {
+        let job = &mut *self.gathered.lock().expect("a panic ends the runner");
+        job.slot_time += slot_time;
+        if let Some((index, answer)) = answer {
+            job.early[index] = Some(answer);
+        }
+        while let Some(answer) = job.early.get_mut(job.leading.len()).and_then(Option::take) {
+            job.leading.push(answer);
+        }
+        let (done, parts) = (job.leading.len(), job.early.len());
+        if let Some(length) = self.chunk_length {
+            while job.chunked < done && (job.chunked + length <= done || done == parts) {
+                let answers = &job.leading[job.chunked..done.min(job.chunked + length)];
+                let event = JobEvent::Chunk((job.chunked / length + 1) as u32);
+                outbox.send(&FromRunner::Job(self.ticket, event), &model.chunk(&job.request, job.chunked, answers));
+                job.chunked += answers.len();
+            }
+        }
+        if done == parts {
+            let output = model.output(&job.request, std::mem::take(&mut job.leading));
+            let run_time = self.started.get().map(Instant::elapsed).unwrap_or_default();
+            finish(outbox, self.ticket, output, run_time, job.slot_time);
+        }
+    }
+}
+
+pub fn finish(
+    outbox: &Outbox,
+    ticket: Ticket,
+    output: Result<(OutputKind, Vec<u8>), Failure>,
+    run_time: Duration,
+    slot_time: Duration,
+) {
+    let output = output.and_then(|output| check_size("output", output.1.len() as u64).map(|()| output));
+    let (outcome, payload) = match output {
+        Ok((kind, payload)) => (Ok(kind), payload),
+        Err(failure) => (Err(failure), Vec::new()),
+    };
+    outbox.send(&FromRunner::Job(ticket, JobEvent::Finished { outcome, run_time, slot_time }), &payload);
+}

@@ -1,0 +1,171 @@
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use clap::Args;
+use ortyard_runner::capability::{self, FileForm};
+use ortyard_shared::capability::embed::EmbedInput;
+use ortyard_shared::client::Client;
+use ortyard_shared::clock::millis;
+use ortyard_shared::limits::{MAX_OPEN_REQUESTS, MAX_TEXT_BYTES};
+use ortyard_shared::manifest::ModelInfo;
+use ortyard_shared::options::Options;
+use ortyard_shared::result::JobResult;
+use ortyard_shared::{Failure, Name};
+use serde::Serialize;
+use tokio::task::JoinSet;
+
+use crate::files::lines;
+use crate::flags::{Global, JobFlags};
+use crate::print;
+
+/// Not measured: queues fill, and workers learn how quick the model is.
+const WARM_UP: Duration = Duration::from_secs(1);
+/// A job without a reply by now counts as an error.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Args)]
+pub struct Bench {
+    /// A model's name in the farm
+    model: Name,
+    /// One text a line, sent one a job [default: a small input that fits the model]
+    #[arg(long, value_name = "FILE")]
+    texts: Option<PathBuf>,
+    /// Jobs kept open at all times
+    #[arg(long, default_value_t = 256, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_OPEN_REQUESTS as i64))]
+    in_flight: u32,
+    /// How long to measure, after one second of warm-up
+    #[arg(long, default_value = "5", value_name = "N", value_parser = seconds)]
+    seconds: Duration,
+    /// Use submit and job.wait instead of run. The jobs stay stored
+    #[arg(long)]
+    submit: bool,
+    #[command(flatten)]
+    job: JobFlags,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.1..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number from 0.1 to 3600")
+}
+
+#[derive(Serialize)]
+struct Figures {
+    jobs_per_s: f64,
+    p50_ms: Option<f64>,
+    p99_ms: Option<f64>,
+    errors: usize,
+    jobs: usize,
+    in_flight: u32,
+    seconds: f64,
+}
+
+struct Load {
+    client: Client,
+    request: String,
+    submit: bool,
+    options: Options,
+    bodies: Vec<Bytes>,
+    sent: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Sample {
+    latencies: Vec<Duration>,
+    errors: usize,
+    first_error: Option<String>,
+}
+
+impl Bench {
+    pub async fn execute(self, global: &Global) -> anyhow::Result<()> {
+        let client = global.client().await?;
+        let bodies = self.bodies(&client.model(&self.model).await?)?;
+        let options = self.job.uncached_options();
+        // Loads the model, and fails at once if nothing could succeed.
+        client.run(&self.model, bodies[0].clone(), &options).await?.result.error.map_or(Ok(()), Err)?;
+        let request = format!("{}.{}", if self.submit { "submit" } else { "run" }, self.model);
+        let load = Arc::new(Load { client, request, submit: self.submit, options, bodies, sent: AtomicUsize::new(0) });
+        let start = Instant::now() + WARM_UP;
+        let callers: JoinSet<Sample> =
+            (0..self.in_flight).map(|_| load.clone().keep_one_open(start, start + self.seconds)).collect();
+        let mut all = Sample::default();
+        for sample in callers.join_all().await {
+            all.latencies.extend(sample.latencies);
+            all.errors += sample.errors;
+            all.first_error = all.first_error.or(sample.first_error);
+        }
+        self.report(global, &mut all)?;
+        all.first_error.map_or(Ok(()), |reply| anyhow::bail!("{} jobs failed; one of them: {reply}", all.errors))
+    }
+
+    fn bodies(&self, model: &ModelInfo) -> anyhow::Result<Vec<Bytes>> {
+        let capability = capability::find(&model.capability)?;
+        let Some(path) = &self.texts else { return Ok(vec![capability.sample(&model.options)?.into()]) };
+        ensure!(capability.file_form() == FileForm::Texts, "--texts is for models that read text");
+        let mut bodies = Vec::new();
+        for line in lines::lines(lines::open(path)?, MAX_TEXT_BYTES) {
+            let line = line?;
+            let text = line.text.with_context(|| format!("{} line {}", path.display(), line.number))?;
+            bodies.push(serde_json::to_vec(&EmbedInput { texts: vec![text.into()], ..EmbedInput::default() })?.into());
+        }
+        ensure!(!bodies.is_empty(), "{} has no text", path.display());
+        Ok(bodies)
+    }
+
+    fn report(&self, global: &Global, Sample { latencies, errors, .. }: &mut Sample) -> anyhow::Result<()> {
+        latencies.sort();
+        let (jobs, seconds) = (latencies.len(), self.seconds.as_secs_f64());
+        let percentile = |percent: usize| latencies.get(jobs * percent / 100).copied().map(millis);
+        let jobs_per_s = (jobs as f64 / seconds * 10.0).round() / 10.0;
+        let figures = Figures {
+            jobs_per_s,
+            p50_ms: percentile(50),
+            p99_ms: percentile(99),
+            errors: *errors,
+            jobs,
+            in_flight: self.in_flight,
+            seconds,
+        };
+        if global.json {
+            return print::json(&figures);
+        }
+        let figures = serde_json::to_value(figures)?;
+        print::table(
+            None,
+            ["jobs_per_s", "p50_ms", "p99_ms", "errors"].map(|name| [name.to_owned(), figures[name].to_string()]),
+        )
+    }
+}
+
+impl Load {
+    async fn keep_one_open(self: Arc<Self>, start: Instant, end: Instant) -> Sample {
+        let (mut sample, mut sent) = (Sample::default(), Instant::now());
+        while sent < end {
+            let reply = self.call().await.unwrap_or_else(|failure| JobResult::refusal(failure).encode());
+            let (reply, answered) = (String::from_utf8_lossy(&reply), Instant::now());
+            // Parsing each reply would take the cores from what is measured. This also finds failed items.
+            if reply.contains(r#""error":{"#) {
+                sample.errors += 1;
+                sample.first_error.get_or_insert_with(|| reply.into_owned());
+            } else if (start..end).contains(&answered) {
+                sample.latencies.push(answered - sent);
+            }
+            sent = answered;
+        }
+        sample
+    }
+
+    async fn call(&self) -> Result<Bytes, Failure> {
+        let body = self.bodies[self.sent.fetch_add(1, Relaxed) % self.bodies.len()].clone();
+        let reply = self.client.request(&self.request, body, &self.options, PATIENCE).await?;
+        match self.submit.then(|| JobResult::decode(&reply)).transpose()?.and_then(|receipt| receipt.id) {
+            Some(id) => {
+                self.client.request(&format!("job.wait.{id}"), Bytes::new(), &Options::default(), PATIENCE).await
+            }
+            None => Ok(reply),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+use clap::Args;
+use ortyard_coordinator::{Coordinator, CoordinatorSettings};
+
+use crate::flags::Global;
+use crate::print;
+use crate::signals::Signals;
+
+#[derive(Args)]
+pub struct CoordinatorFlags {
+    /// Copies of each stream, on a NATS cluster [default: as they are, or 1]
+    #[arg(long, env = "ORTYARD_REPLICAS", value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
+    replicas: Option<u8>,
+    /// Serve /healthz and /readyz on this loopback port
+    #[arg(long, env = "ORTYARD_HTTP_PORT", value_name = "N")]
+    http_port: Option<u16>,
+}
+
+pub async fn execute(global: &Global, flags: CoordinatorFlags) -> anyhow::Result<()> {
+    let signals = Signals::listen()?;
+    let settings = CoordinatorSettings {
+        connect: global.connect_settings(),
+        replicas: flags.replicas.map(usize::from),
+        http_port: flags.http_port,
+        input_check: ortyard_runner::capability::input_check,
+    };
+    let coordinator = signals.unless_stopped(Coordinator::start(settings)).await?;
+    print::ready(global, "coordinator")?;
+    signals.wait().await;
+    coordinator.drain(&signals.out_of_time).await;
+    Ok(())
+}

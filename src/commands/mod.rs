@@ -1,0 +1,76 @@
+//! A file for each command.
+
+mod bench;
+mod coordinator;
+mod job;
+mod model;
+mod run;
+mod status;
+mod submit;
+mod up;
+pub mod worker;
+
+use clap::Subcommand;
+
+use crate::flags::{Global, WorkerFlags};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run files through a model, and write the results in input order
+    Run(run::Run),
+    /// Store jobs for the files, and print their ids
+    Submit(submit::Submit),
+    /// Look at a submitted job
+    #[command(subcommand)]
+    Job(job::Job),
+    /// Add, list, show and remove models
+    #[command(subcommand)]
+    Model(model::Model),
+    /// Show the farm, its workers and its queues
+    Status,
+    /// Start NATS, a coordinator and a worker on this machine
+    Up(up::Up),
+    /// Start a coordinator on any NATS server
+    Coordinator(coordinator::CoordinatorFlags),
+    /// Start a worker on any NATS server
+    Worker(WorkerFlags),
+    /// Measure a model's throughput and latency through NATS
+    Bench(bench::Bench),
+    /// The child process of a worker
+    #[command(hide = true)]
+    Runner,
+}
+
+impl Command {
+    pub fn log_level(&self) -> &'static str {
+        match self {
+            Self::Up(_) | Self::Coordinator(_) | Self::Worker(_) | Self::Runner => "info",
+            _ => "warn,ortyard_provision=info,ortyard_provision::nats_process=warn",
+        }
+    }
+
+    pub fn execute(self, global: &Global) -> anyhow::Result<()> {
+        if let Self::Runner = self {
+            return ortyard_runner::serve();
+        }
+        // One thread: this process only moves bytes, and the cores belong to the runners.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = runtime.block_on(async {
+            match self {
+                Self::Run(run) => run.execute(global).await,
+                Self::Submit(submit) => submit.execute(global).await,
+                Self::Job(job) => job.execute(global).await,
+                Self::Model(model) => model.execute(global).await,
+                Self::Status => status::execute(global).await,
+                Self::Up(up) => up.execute(global).await,
+                Self::Coordinator(flags) => coordinator::execute(global, flags).await,
+                Self::Worker(flags) => worker::execute(global, flags).await,
+                Self::Bench(bench) => bench.execute(global).await,
+                Self::Runner => unreachable!("it needs no runtime"),
+            }
+        });
+        // An interrupted download need not be waited for.
+        runtime.shutdown_background();
+        outcome
+    }
+}

@@ -1,0 +1,137 @@
+use anyhow::Context;
+use clap::Subcommand;
+use indicatif::HumanBytes;
+use ortyard_provision::progress::bytes_bar;
+use ortyard_provision::{Home, source};
+use ortyard_runner::describe::{Paths, Wishes, describe};
+use ortyard_shared::Name;
+use ortyard_shared::capability::tensor::TensorSpec;
+use ortyard_shared::client::Client;
+use ortyard_shared::manifest::{Manifest, ModelInfo, ModelList, ModelRecord, STORED_FORMAT};
+use ortyard_shared::model_store::ModelStore;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::flags::{Global, ModelFlags};
+use crate::print;
+
+#[derive(Subcommand)]
+pub enum Model {
+    /// Store a model in the farm
+    Add {
+        /// A Hugging Face name such as Xenova/all-MiniLM-L6-v2, a folder, or an .onnx file
+        source: String,
+        /// The name that jobs use [default: the last part of the source]
+        #[arg(long)]
+        name: Option<Name>,
+        /// Point the name at this model even if it is taken
+        #[arg(long)]
+        replace: bool,
+        #[command(flatten)]
+        flags: ModelFlags,
+    },
+    /// List the models
+    List,
+    /// Show what a model takes and gives
+    Show { name: Name },
+    /// Free a name. Jobs that were already admitted still run
+    Remove { name: Name },
+}
+
+impl Model {
+    pub async fn execute(self, global: &Global) -> anyhow::Result<()> {
+        let client = global.client().await?;
+        match self {
+            Self::Add { source, name, replace, flags } => {
+                show(global, &Described::read(&source, name, flags.wishes()).await?.store(&client, replace).await?)
+            }
+            Self::List => list(global, client.models().await?),
+            Self::Show { name } => show(global, &client.model(&name).await?),
+            Self::Remove { name } => ModelStore::new(client.connection()).remove(&name).await,
+        }
+    }
+}
+
+/// A model whose files are on this machine, hashed and understood.
+pub struct Described {
+    record: ModelRecord,
+    manifest: Manifest,
+    paths: Paths,
+}
+
+impl Described {
+    pub async fn read(given: &str, name: Option<Name>, wishes: Wishes) -> anyhow::Result<Self> {
+        let given = given.to_owned();
+        let read = move || {
+            let source = source::open(&Home::from_environment()?, &given)?;
+            let name = name
+                .or(source.default_name)
+                .with_context(|| format!("no name can be made of `{given}`; give --name"))?;
+            let (manifest, paths) = describe(&*source.files, &wishes)?;
+            let digest = manifest.digest();
+            let revision = source.commit.clone().unwrap_or_else(|| digest.short().to_owned());
+            let record =
+                ModelRecord { format: STORED_FORMAT, name, digest, revision, source: source.commit.map(|_| given) };
+            Ok(Self { record, manifest, paths })
+        };
+        tokio::task::spawn_blocking(read).await?
+    }
+
+    pub fn info(&self) -> ModelInfo {
+        ModelInfo::new(&self.record, &self.manifest)
+    }
+
+    pub async fn store(&self, client: &Client, replace: bool) -> anyhow::Result<ModelInfo> {
+        let bar = bytes_bar(format!("storing {}", self.record.name), self.manifest.size());
+        ModelStore::new(client.connection())
+            .add(&self.record, &self.manifest, &self.paths, replace, |bytes| bar.inc(bytes))
+            .await?;
+        Ok(self.info())
+    }
+}
+
+fn list(global: &Global, models: Vec<ModelInfo>) -> anyhow::Result<()> {
+    if global.json {
+        return print::json(&ModelList { models });
+    }
+    let row = |model: &ModelInfo| {
+        let source = model.source.clone().unwrap_or_default();
+        [
+            model.name.to_string(),
+            model.capability.to_string(),
+            model.digest.short().to_owned(),
+            HumanBytes(model.size).to_string(),
+            source,
+        ]
+    };
+    print::table(Some(["NAME", "CAPABILITY", "DIGEST", "SIZE", "SOURCE"]), models.iter().map(row))
+}
+
+fn show(global: &Global, model: &ModelInfo) -> anyhow::Result<()> {
+    if global.json {
+        return print::json(model);
+    }
+    let mut rows = vec![
+        ["name".to_owned(), model.name.to_string()],
+        ["capability".to_owned(), model.capability.to_string()],
+        ["digest".to_owned(), model.digest.to_string()],
+        ["revision".to_owned(), model.revision.clone()],
+        ["size".to_owned(), HumanBytes(model.size).to_string()],
+    ];
+    rows.extend(model.source.iter().map(|source| ["source".to_owned(), source.clone()]));
+    add_options(&mut rows, "", &model.options);
+    print::table(None, rows)
+}
+
+fn add_options(rows: &mut Vec<[String; 2]>, label: &str, value: &Value) {
+    match (value, TensorSpec::deserialize(value)) {
+        (_, Ok(tensor)) => rows.push([label.to_owned(), tensor.to_string()]),
+        (Value::Object(fields), _) => {
+            fields.iter().for_each(|(key, value)| add_options(rows, format!("{label} {key}").trim(), value));
+        }
+        (Value::Array(values), _) => values.iter().for_each(|value| add_options(rows, label, value)),
+        (Value::String(text), _) => rows.extend((!text.is_empty()).then(|| [label.to_owned(), text.clone()])),
+        (Value::Null, _) => {}
+        (other, _) => rows.push([label.to_owned(), other.to_string()]),
+    }
+}

@@ -1,0 +1,6 @@
+//! Users' files in, and result files out.
+
+pub mod jobs;
+pub mod lines;
+pub mod output;
+pub mod rows;

@@ -1,0 +1,146 @@
+//! Flags that several commands share.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use ortyard_runner::capability::embed::Pooling;
+use ortyard_runner::describe::Wishes;
+use ortyard_shared::client::Client;
+use ortyard_shared::connection::ConnectSettings;
+use ortyard_shared::lane::{FlavourWish, Priority};
+use ortyard_shared::limits::MAX_SLOTS;
+use ortyard_shared::names::DEFAULT_PREFIX;
+use ortyard_shared::options::{Options, Span, Switch};
+use ortyard_shared::{Digest, Name};
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// The NATS server, or several with commas between them
+    #[arg(
+        long,
+        global = true,
+        env = "NATS_URL",
+        hide_env_values = true,
+        default_value = "nats://127.0.0.1:4222",
+        value_name = "URL"
+    )]
+    server: String,
+    /// A NATS credentials file
+    #[arg(long, global = true, env = "NATS_CREDS", value_name = "FILE")]
+    creds: Option<PathBuf>,
+    /// The certificate authority that signed the server's certificate
+    #[arg(long, global = true, env = "NATS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Replaces _INBOX in reply subjects
+    #[arg(long, global = true, env = "NATS_INBOX_PREFIX", value_name = "SUBJECT")]
+    inbox_prefix: Option<String>,
+    /// Starts the farm's subjects, streams and buckets, so that farms can share a server
+    #[arg(long, global = true, env = "ORTYARD_PREFIX", default_value = DEFAULT_PREFIX, value_name = "NAME")]
+    pub prefix: Name,
+    /// Print JSON
+    #[arg(long, global = true, env = "ORTYARD_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+}
+
+impl Global {
+    pub fn connect_settings(&self) -> ConnectSettings {
+        ConnectSettings {
+            server: self.server.clone(),
+            prefix: self.prefix.clone(),
+            creds: self.creds.clone(),
+            tls_ca: self.tls_ca.clone(),
+            inbox_prefix: self.inbox_prefix.clone(),
+        }
+    }
+
+    pub async fn client(&self) -> anyhow::Result<Client> {
+        Client::connect(&self.connect_settings()).await
+    }
+}
+
+#[derive(Args, Default)]
+pub struct WorkerFlags {
+    /// Model runs at a time [default: one for each core]
+    #[arg(long, env = "ORTYARD_SLOTS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_SLOTS as u64))]
+    pub slots: Option<usize>,
+    /// Also take the jobs that ask for this pool
+    #[arg(long, env = "ORTYARD_POOL", value_name = "NAME")]
+    pub pool: Option<Name>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Job options")]
+pub struct JobFlags {
+    /// high, normal or low
+    #[arg(long, env = "ORTYARD_JOB_PRIORITY")]
+    priority: Option<Priority>,
+    /// A job's longest life, such as 30s or 10m [default: 7 days]
+    #[arg(long, env = "ORTYARD_JOB_DEADLINE", value_name = "TIME")]
+    deadline: Option<Span>,
+    /// A job's longest single run
+    #[arg(long, env = "ORTYARD_JOB_TIMEOUT", value_name = "TIME")]
+    timeout: Option<Span>,
+    /// The workers that may run it: any, gpu, cpu, cuda12 or cuda13
+    #[arg(long, env = "ORTYARD_JOB_FLAVOUR")]
+    flavour: Option<FlavourWish>,
+    /// Run only on the workers of this pool
+    #[arg(long, env = "ORTYARD_JOB_POOL", value_name = "NAME")]
+    pool: Option<Name>,
+    /// Run on exactly this version of the model, or fail
+    #[arg(long, env = "ORTYARD_JOB_DIGEST")]
+    digest: Option<Digest>,
+}
+
+impl JobFlags {
+    pub fn options(&self) -> Options {
+        Options {
+            priority: self.priority,
+            deadline: self.deadline,
+            timeout: self.timeout,
+            flavour: self.flavour,
+            pool: self.pool.clone(),
+            digest: self.digest.clone(),
+            ..Options::default()
+        }
+    }
+
+    pub fn uncached_options(&self) -> Options {
+        Options { cache: Some(Switch::Off), ..self.options() }
+    }
+}
+
+/// These describe one model, so unlike settings they have no environment form.
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Model options, where detection is not enough")]
+pub struct ModelFlags {
+    /// The graph, among the source's files [default: onnx/model.onnx, model.onnx, or the only one]
+    #[arg(long)]
+    file: Option<String>,
+    /// embed or tensor
+    #[arg(long, value_name = "NAME")]
+    capability: Option<Name>,
+    /// embed: mean, cls, max, last, or graph if the graph pools by itself
+    #[arg(long)]
+    pooling: Option<Pooling>,
+    /// embed: the most tokens that the model reads
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroUsize>,
+    /// tensor: the model's rows are independent, so jobs of one shape may share a run
+    #[arg(long)]
+    batch_rows: bool,
+}
+
+impl ModelFlags {
+    pub fn wishes(&self) -> Wishes {
+        Wishes {
+            file: self.file.clone(),
+            capability: self.capability.clone(),
+            pooling: self.pooling,
+            max_tokens: self.max_tokens.map(NonZeroUsize::get),
+            batch_rows: self.batch_rows,
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Tells the farm what this worker is and how busy.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use futures_util::StreamExt;
+use ortyard_shared::VERSION;
+use ortyard_shared::advert::{Advert, Slots, WorkerState};
+use ortyard_shared::limits::HEARTBEAT;
+
+use crate::State;
+
+/// The heartbeats over which the rate is taken.
+const RATE_BEATS: usize = 5;
+
+/// The count of finished jobs at the last few heartbeats.
+#[derive(Default)]
+pub struct Rate(Mutex<VecDeque<(Instant, u64)>>);
+
+impl Rate {
+    fn note(&self, done: u64) {
+        let mut beats = self.0.lock().unwrap();
+        beats.push_front((Instant::now(), done));
+        beats.truncate(RATE_BEATS);
+    }
+
+    fn per_second(&self, done: u64) -> f64 {
+        let oldest = self.0.lock().unwrap().back().copied();
+        oldest.map_or(0.0, |(then, before)| {
+            ((done - before) as f64 / then.elapsed().max(HEARTBEAT).as_secs_f64() * 10.0).round() / 10.0
+        })
+    }
+}
+
+pub async fn advertise(state: &State, worker_state: WorkerState) {
+    let (runners, jobs_done) = (state.runners.info(), state.jobs_done.load(Relaxed));
+    let busy = if worker_state == WorkerState::Ready {
+        runners.iter().map(|runner| runner.busy_slots).sum()
+    } else {
+        state.slots
+    };
+    let advert = Advert {
+        id: state.id.clone(),
+        host: state.host.clone(),
+        pid: std::process::id(),
+        version: VERSION.to_owned(),
+        state: worker_state,
+        flavour: state.flavour,
+        pool: state.pool.clone(),
+        slots: Slots { total: state.slots, free: state.slots.saturating_sub(busy) },
+        models: runners.iter().map(|runner| runner.model.clone()).collect(),
+        runners,
+        jobs_done,
+        jobs_per_s: state.rate.per_second(jobs_done),
+    };
+    state.farm.tell(state.farm.names.adverts(), serde_json::to_vec(&advert).expect("adverts are plain data")).await;
+}
+
+pub async fn keep_advertising(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
+    let mut roll_calls = state.farm.nats.subscribe(state.farm.names.roll_call()).await?;
+    let mut heartbeat = tokio::time::interval(HEARTBEAT);
+    heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    Ok(async move {
+        loop {
+            tokio::select! {
+                _ = heartbeat.tick() => state.rate.note(state.jobs_done.load(Relaxed)),
+                Some(_) = roll_calls.next() => {}
+            }
+            advertise(&state, if state.draining.is_cancelled() { WorkerState::Draining } else { WorkerState::Ready })
+                .await;
+        }
+    })
+}

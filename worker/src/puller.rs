@@ -1,0 +1,201 @@
+//! Pulls from the lanes that have work, best rank first, as far as there is room.
+//!
+//! Pull requests are sent directly, on one inbox for all lanes, because each must be sized to the
+//! room at that moment and every delivery must be accounted for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_nats::{Message, StatusCode, jetstream};
+use futures_util::{FutureExt, StreamExt};
+use ortyard_shared::Digest;
+use ortyard_shared::lane::{Announcement, Lane, Way};
+use tokio::sync::mpsc::{self, UnboundedSender};
+
+use crate::State;
+use crate::capacity::Capacity;
+use crate::delivery::Delivery;
+
+/// How long a pull waits on a lane of quick `run` jobs, so that the next needs no announcement.
+const LINGER: Duration = Duration::from_millis(250);
+/// A pull that the server has not ended by now was lost with a connection.
+const PULL_LOST: Duration = Duration::from_secs(2);
+
+struct Puller {
+    state: Arc<State>,
+    inbox: String,
+    /// By the name of their consumers. A lane is dropped as soon as it has nothing to give.
+    lanes: HashMap<String, Watched>,
+    capacity: Capacity,
+    pulls_made: u64,
+    finished: UnboundedSender<Finished>,
+}
+
+struct Watched {
+    lane: Arc<Lane>,
+    /// An announcement has come since the last pull was sent.
+    announced: bool,
+    /// The server said that more was waiting.
+    backlog: bool,
+    pull: Option<Pull>,
+    last_pull: u64,
+}
+
+struct Pull {
+    remaining: usize,
+    lingers: bool,
+    sent: Instant,
+}
+
+struct Finished {
+    model: Digest,
+    bytes: usize,
+    slot_time: Option<Duration>,
+}
+
+pub async fn pull(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
+    let inbox = state.farm.nats.new_inbox();
+    let mut messages = state.farm.nats.subscribe(format!("{inbox}.*")).await?;
+    let mut announcements = state.farm.nats.subscribe(state.farm.names.announcements()).await?;
+    let (finished, mut releases) = mpsc::unbounded_channel();
+    let mut puller =
+        Puller { capacity: Capacity::new(state.slots), state, inbox, lanes: HashMap::new(), pulls_made: 0, finished };
+    let mut tick = tokio::time::interval(PULL_LOST / 2);
+    Ok(async move {
+        loop {
+            tokio::select! {
+                Some(message) = messages.next() => puller.receive(message),
+                Some(message) = announcements.next() => puller.note(&message.payload),
+                Some(release) = releases.recv() => puller.release(release),
+                _ = tick.tick() => puller.forget_lost_pulls(),
+            }
+            // Take in all that has happened, so that one pull replaces many deliveries.
+            while let Some(Some(message)) = messages.next().now_or_never() {
+                puller.receive(message);
+            }
+            while let Ok(release) = releases.try_recv() {
+                puller.release(release);
+            }
+            if !puller.state.draining.is_cancelled() {
+                puller.fill().await;
+            }
+        }
+    })
+}
+
+impl Puller {
+    fn watch(&mut self, consumer: &str, lane: Lane) -> &mut Watched {
+        let new = || Watched { lane: Arc::new(lane), announced: false, backlog: false, pull: None, last_pull: 0 };
+        self.lanes.entry(consumer.to_owned()).or_insert_with(new)
+    }
+
+    fn note(&mut self, announcement: &[u8]) {
+        match serde_json::from_slice(announcement) {
+            Ok(Announcement { lane, consumer })
+                if lane.placement.admits(self.state.flavour, self.state.pool.as_ref()) =>
+            {
+                self.watch(&consumer, lane).announced = true;
+            }
+            Ok(_) => {}
+            Err(error) => tracing::warn!(%error, "ignored an announcement that cannot be read"),
+        }
+    }
+
+    fn receive(&mut self, message: Message) {
+        if let Some(status) = message.status {
+            let number = message.subject.rsplit('.').next().and_then(|number| number.parse().ok());
+            if let Some(watched) =
+                self.lanes.values_mut().find(|watched| Some(watched.last_pull) == number && watched.pull.is_some())
+            {
+                let description = message.description.unwrap_or_default();
+                watched.backlog = status == StatusCode::REQUEST_TERMINATED && description.contains("MaxBytes");
+                watched.pull = None;
+                if !watched.backlog && !matches!(status, StatusCode::NOT_FOUND | StatusCode::TIMEOUT) {
+                    // The consumer is gone or moving: wait for an announcement, rather than ask in a loop.
+                    tracing::debug!(%status, description, "a pull failed");
+                    self.lanes.retain(|_, watched| Some(watched.last_pull) != number || watched.announced);
+                }
+            }
+            return;
+        }
+        let message = jetstream::Message { message, context: self.state.farm.jetstream.clone() };
+        let (Ok(info), Some(lane)) = (message.info(), Lane::from_subject(&self.state.farm.names, &message.subject))
+        else {
+            return tracing::warn!("ignored a message that is not a job");
+        };
+        let watched = self.watch(info.consumer, lane);
+        // Jobs that wait to be delivered again are not counted as pending.
+        watched.backlog = info.pending > 0 || info.delivered > 1;
+        watched.pull = watched.pull.take().filter(|pull| pull.remaining > 1).map(|pull| Pull {
+            remaining: pull.remaining - 1,
+            sent: Instant::now(),
+            ..pull
+        });
+        let delivery = Delivery { lane: watched.lane.clone(), count: info.delivered as u32, message: message.message };
+        let (model, bytes) = (delivery.lane.digest.clone(), delivery.message.length);
+        self.capacity.hold(&model, bytes);
+        let (state, finished) = (self.state.clone(), self.finished.clone());
+        self.state.deliveries.spawn(async move {
+            let slot_time = delivery.work(&state).await;
+            let _ = finished.send(Finished { model, bytes, slot_time });
+        });
+    }
+
+    fn release(&mut self, Finished { model, bytes, slot_time }: Finished) {
+        self.capacity.release(&model, bytes, slot_time, Instant::now());
+    }
+
+    fn forget_lost_pulls(&mut self) {
+        for watched in self.lanes.values_mut() {
+            watched.pull.take_if(|pull| pull.sent.elapsed() > PULL_LOST);
+        }
+    }
+
+    async fn fill(&mut self) {
+        let Self { state, inbox, lanes, capacity, pulls_made, .. } = self;
+        let now = Instant::now();
+        let mut room = capacity.room(now);
+        let lingers = |watched: &Watched| watched.lane.way == Way::Run && capacity.is_warm(&watched.lane.digest, now);
+        let has_work = |watched: &Watched| watched.announced || watched.backlog;
+        // A `run` lane that has just been pulled from may be warm in a moment.
+        let may_warm = |watched: &Watched| {
+            watched.lane.way == Way::Run && watched.last_pull > 0 && capacity.is_busy(&watched.lane.digest)
+        };
+        lanes.retain(|_, watched| watched.pull.is_some() || has_work(watched) || may_warm(watched));
+        let mut in_order: Vec<(&String, &mut Watched)> = Vec::new();
+        for (consumer, watched) in lanes.iter_mut() {
+            match &watched.pull {
+                // A pull that only waits, on an empty lane, must not keep other lanes from the room.
+                Some(pull) if pull.lingers && !watched.backlog => {}
+                Some(pull) => room.take(&watched.lane.digest, pull.remaining),
+                None if has_work(watched) || lingers(watched) => in_order.push((consumer, watched)),
+                None => {}
+            }
+        }
+        in_order.sort_by_key(|(_, watched)| (watched.lane.rank(), watched.last_pull));
+        for (consumer, watched) in in_order {
+            let (batch, lingers) = (room.for_model(&watched.lane.digest), lingers(watched));
+            if batch == 0 {
+                continue;
+            }
+            if !lingers || watched.backlog {
+                room.take(&watched.lane.digest, batch);
+            }
+            *pulls_made += 1;
+            (watched.announced, watched.last_pull) = (false, *pulls_made);
+            watched.pull = Some(Pull { remaining: batch, lingers, sent: now });
+            let max_bytes = Capacity::pull_bytes(state.farm.nats.max_payload());
+            let patience =
+                if lingers { format!(r#""expires":{}"#, LINGER.as_nanos()) } else { r#""no_wait":true"#.to_owned() };
+            let subject =
+                format!("$JS.API.CONSUMER.MSG.NEXT.{}.{consumer}", state.farm.names.queue_stream(watched.lane.way));
+            let request = format!(r#"{{"batch":{batch},"max_bytes":{max_bytes},{patience}}}"#);
+            if let Err(error) =
+                state.farm.nats.publish_with_reply(subject, format!("{inbox}.{pulls_made}"), request.into()).await
+            {
+                tracing::warn!(%error, "could not pull");
+            }
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! A runner for each model in use: started on demand, and stopped when idle.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ortyard_provision::Home;
+use ortyard_shared::advert::RunnerInfo;
+use ortyard_shared::connection::Connection;
+use ortyard_shared::frames::{LoadOrder, ToRunner};
+use ortyard_shared::lane::Lane;
+use ortyard_shared::limits::MAX_CRASHES;
+use ortyard_shared::model_store::ModelStore;
+use ortyard_shared::{Code, Digest, Failure, Name};
+use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
+
+use crate::runner::Runner;
+use crate::{State, model_files};
+
+const UNLOAD_AFTER: Duration = Duration::from_secs(300);
+/// Jobs that come this soon after a failed load get its error, without another load.
+const FAILURE_STANDS: Duration = Duration::from_secs(2);
+
+pub struct Runners {
+    store: ModelStore,
+    home: Home,
+    library: PathBuf,
+    slots: usize,
+    cores: usize,
+    models: Mutex<HashMap<Digest, (Arc<Model>, Instant)>>,
+}
+
+pub struct Model {
+    name: Name,
+    digest: Digest,
+    turns: Arc<RwLock<()>>,
+    runner: Mutex<Option<Arc<Runner>>>,
+    /// Held while loading; holds the last failure.
+    loading: tokio::sync::Mutex<Option<(Instant, Failure)>>,
+}
+
+/// The right to have a job in a model's runner.
+#[expect(dead_code, reason = "the guards are held, not read")]
+pub enum Turn {
+    Shared(OwnedRwLockReadGuard<()>),
+    Alone(OwnedRwLockWriteGuard<()>),
+}
+
+impl Model {
+    pub async fn turn(&self, alone: bool) -> Turn {
+        let turns = self.turns.clone();
+        if alone { Turn::Alone(turns.write_owned().await) } else { Turn::Shared(turns.read_owned().await) }
+    }
+
+    fn live_runner(&self) -> Option<Arc<Runner>> {
+        self.runner.lock().unwrap().clone().filter(|runner| runner.is_alive())
+    }
+}
+
+impl Runners {
+    pub fn new(farm: &Connection, home: Home, library: PathBuf, slots: usize, cores: usize) -> Self {
+        Self { store: ModelStore::new(farm), home, library, slots, cores, models: Mutex::default() }
+    }
+
+    pub fn model(&self, lane: &Lane) -> Arc<Model> {
+        let new = || {
+            let (name, digest) = (lane.model.clone(), lane.digest.clone());
+            (
+                Arc::new(Model {
+                    name,
+                    digest,
+                    turns: Arc::default(),
+                    runner: Mutex::default(),
+                    loading: Default::default(),
+                }),
+                Instant::now(),
+            )
+        };
+        let mut models = self.models.lock().unwrap();
+        let (model, last_used) = models.entry(lane.digest.clone()).or_insert_with(new);
+        *last_used = Instant::now();
+        model.clone()
+    }
+
+    /// The model's runner, and how long it took to have one.
+    pub async fn runner(&self, model: &Model) -> Result<(Arc<Runner>, Duration), Failure> {
+        if let Some(runner) = model.live_runner() {
+            return Ok((runner, Duration::ZERO));
+        }
+        let (began, mut last_failure) = (Instant::now(), model.loading.lock().await);
+        let runner = match (model.live_runner(), &*last_failure) {
+            (Some(runner), _) => runner,
+            (None, Some((failed, failure))) if failed.elapsed() < FAILURE_STANDS => return Err(failure.clone()),
+            (None, _) => Box::pin(self.load(model)).await.inspect_err(|failure| {
+                tracing::error!(model = %model.name, %failure, "could not load a model");
+                *last_failure = Some((Instant::now(), failure.clone()));
+            })?,
+        };
+        *model.runner.lock().unwrap() = Some(runner.clone());
+        Ok((runner, began.elapsed()))
+    }
+
+    #[tracing::instrument(level = "debug", skip_all, fields(model = %model.name))]
+    async fn load(&self, model: &Model) -> Result<Arc<Runner>, Failure> {
+        let began = Instant::now();
+        let manifest = self.store.manifest(&model.digest).await?;
+        let folder = model_files::fetch(&self.store, self.home.models().join(model.digest.hex()), &manifest).await?;
+        let order = LoadOrder { library: self.library.clone(), folder, slots: self.slots, cores: self.cores };
+        let mut crashes = 0;
+        let runner = loop {
+            match Runner::start(ToRunner::Load(order.clone()), manifest.encode().into()).await {
+                Err(failure) if failure.code == Code::RunnerCrashed && crashes + 1 < MAX_CRASHES => crashes += 1,
+                started => break started?,
+            }
+        };
+        tracing::info!(model = %model.name, digest = model.digest.short(), pid = runner.pid, ms = began.elapsed().as_millis(), "model loaded");
+        Ok(runner)
+    }
+
+    fn live(&self) -> Vec<(Arc<Model>, Arc<Runner>)> {
+        self.models
+            .lock()
+            .unwrap()
+            .values()
+            .filter_map(|(model, _)| Some((model.clone(), model.live_runner()?)))
+            .collect()
+    }
+
+    pub fn info(&self) -> Vec<RunnerInfo> {
+        let info = |(model, runner): (Arc<Model>, Arc<Runner>)| RunnerInfo {
+            model: model.name.clone(),
+            digest: model.digest.clone(),
+            pid: runner.pid,
+            busy_slots: runner.busy_slots(),
+        };
+        let mut runners: Vec<RunnerInfo> = self.live().into_iter().map(info).collect();
+        runners.sort_by(|a, b| a.model.cmp(&b.model));
+        runners
+    }
+
+    pub fn withdraw_all(&self) {
+        self.live().iter().for_each(|(_, runner)| runner.withdraw_all());
+    }
+
+    pub async fn stop_all(&self) {
+        for (_, runner) in self.live() {
+            runner.stop().await;
+        }
+    }
+
+    fn take_idle(&self) -> Vec<Arc<Model>> {
+        let mut models = self.models.lock().unwrap();
+        let idle = models.extract_if(|_, (model, last_used)| {
+            // Each job holds its model for as long as it is here.
+            if Arc::strong_count(model) > 1 {
+                *last_used = Instant::now();
+            }
+            last_used.elapsed() > UNLOAD_AFTER
+        });
+        idle.map(|(_, (model, _))| model).collect()
+    }
+}
+
+pub async fn unload_idle(state: Arc<State>) {
+    loop {
+        tokio::time::sleep(UNLOAD_AFTER / 10).await;
+        for model in state.runners.take_idle() {
+            if let Some(runner) = model.live_runner() {
+                tracing::info!(model = %model.name, "unloading an idle model");
+                runner.stop().await;
+            }
+        }
+    }
+}

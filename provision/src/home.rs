@@ -15,7 +15,11 @@ impl Home {
         let folder = path_in(HOME_VARIABLE)
             .or_else(usual)
             .with_context(|| format!("this user has no home folder; set {HOME_VARIABLE}"))?;
-        Ok(Self(std::path::absolute(folder)?))
+        Ok(Self::at(std::path::absolute(folder)?))
+    }
+
+    pub fn at(folder: PathBuf) -> Self {
+        Self(folder)
     }
 
     /// The jobs, results and models of `up`. Everything else here can be fetched again.

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use clap::Args;
 use ortyard_runner::capability::{self, FileForm};
-use ortyard_shared::capability::embed::EmbedInput;
+use ortyard_shared::capability::embed::{EmbedInput, LongTexts};
 use ortyard_shared::client::Client;
 use ortyard_shared::clock::millis;
 use ortyard_shared::limits::{MAX_OPEN_REQUESTS, MAX_TEXT_BYTES};
@@ -31,7 +31,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub struct Bench {
     /// A model's name in the farm
     model: Name,
-    /// One text a line, sent one a job [default: a small input that fits the model]
+    /// One text a line, sent one a job and truncated to what the model reads [default: a small input that fits the model]
     #[arg(long, value_name = "FILE")]
     texts: Option<PathBuf>,
     /// Jobs kept open at all times
@@ -109,7 +109,9 @@ impl Bench {
         for line in lines::lines(lines::open(path)?, MAX_TEXT_BYTES) {
             let line = line?;
             let text = line.text.with_context(|| format!("{} line {}", path.display(), line.number))?;
-            bodies.push(serde_json::to_vec(&EmbedInput { texts: vec![text.into()], ..EmbedInput::default() })?.into());
+            let input =
+                EmbedInput { texts: vec![text.into()], long: Some(LongTexts::Truncate), ..EmbedInput::default() };
+            bodies.push(serde_json::to_vec(&input)?.into());
         }
         ensure!(!bodies.is_empty(), "{} has no text", path.display());
         Ok(bodies)

@@ -1,0 +1,98 @@
+//! Small ONNX models, made on the spot.
+
+use ortyard_runner::onnx::ELEMENT_TYPES;
+use ortyard_runner::onnx::proto::*;
+use ortyard_shared::capability::tensor::Datatype::{self, Bool, Fp32, Int64};
+use prost::Message;
+use serde_json::{Value, json};
+
+pub fn encode(model: &Model) -> Vec<u8> {
+    model.encode_to_vec()
+}
+
+fn element_type(datatype: Datatype) -> i32 {
+    ELEMENT_TYPES.iter().find(|(known, _)| *known == datatype).unwrap().1
+}
+
+/// -1 is any size.
+pub fn value(name: &str, datatype: Datatype, shape: &[i64]) -> ValueInfo {
+    let dim = shape.iter().map(|&size| Dimension { dim_value: (size >= 0).then_some(size) }).collect();
+    let tensor_type = Some(TensorType { elem_type: element_type(datatype), shape: Some(Shape { dim }) });
+    ValueInfo { name: name.into(), r#type: Some(Type { tensor_type, ..Default::default() }) }
+}
+
+pub fn any_rank(name: &str, datatype: Datatype) -> ValueInfo {
+    let mut value = value(name, datatype, &[]);
+    value.r#type.as_mut().unwrap().tensor_type.as_mut().unwrap().shape = None;
+    value
+}
+
+pub fn node(operator: &str, inputs: &[&str], output: &str) -> Node {
+    let input = inputs.iter().map(|name| name.to_string()).collect();
+    Node { op_type: operator.into(), input, output: vec![output.into()], ..Default::default() }
+}
+
+pub fn with_number(mut node: Node, name: &str, number: i64) -> Node {
+    node.attribute.push(Attribute { name: name.into(), i: Some(number), r#type: 2, ..Default::default() });
+    node
+}
+
+pub fn with_numbers(mut node: Node, name: &str, numbers: &[i64]) -> Node {
+    node.attribute.push(Attribute { name: name.into(), ints: numbers.to_vec(), r#type: 7, ..Default::default() });
+    node
+}
+
+pub fn weights(name: &str, dims: &[i64], values: &[f32]) -> Tensor {
+    let raw_data = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+    Tensor { name: name.into(), dims: dims.to_vec(), data_type: element_type(Fp32), raw_data, ..Default::default() }
+}
+
+fn graph(input: Vec<ValueInfo>, initializer: Vec<Tensor>, node: Vec<Node>, output: Vec<ValueInfo>) -> Graph {
+    Graph { name: "test".into(), input, initializer, node, output, ..Default::default() }
+}
+
+pub fn model(inputs: Vec<ValueInfo>, weights: Vec<Tensor>, nodes: Vec<Node>, outputs: Vec<ValueInfo>) -> Model {
+    let opset_import =
+        [("", 17), ("ai.onnx.ml", 3)].map(|(domain, version)| OperatorSet { domain: domain.into(), version }).into();
+    Model { ir_version: 8, opset_import, graph: Some(graph(inputs, weights, nodes, outputs)), ..Default::default() }
+}
+
+/// `y = x * factor`, on rows of any length.
+pub fn times(factor: f32) -> Model {
+    let (x, y) = (value("x", Fp32, &[-1, -1]), value("y", Fp32, &[-1, -1]));
+    model(vec![x], vec![weights("factor", &[], &[factor])], vec![node("Mul", &["x", "factor"], "y")], vec![y])
+}
+
+pub fn double() -> Model {
+    times(2.0)
+}
+
+/// Runs for as many steps as its input says.
+pub fn slow() -> Model {
+    let body = graph(
+        vec![value("step", Int64, &[]), value("go", Bool, &[]), value("before", Fp32, &[4096])],
+        vec![],
+        vec![node("Identity", &["go"], "go_on"), node("Cos", &["before"], "after")],
+        vec![value("go_on", Bool, &[]), value("after", Fp32, &[4096])],
+    );
+    let mut repeat = node("Loop", &["steps", "", "start"], "end");
+    repeat.attribute.push(Attribute { name: "body".into(), g: Some(body), r#type: 5, ..Default::default() });
+    let nodes = vec![repeat, node("ReduceMax", &["end"], "y")];
+    model(
+        vec![value("steps", Int64, &[])],
+        vec![weights("start", &[4096], &[0.0; 4096])],
+        nodes,
+        vec![value("y", Fp32, &[1])],
+    )
+}
+
+pub fn steps(count: i64) -> Value {
+    json!({"inputs": [super::tensor("steps", "INT64", &[], json!([count]))]})
+}
+
+pub fn endless() -> Value {
+    steps(i64::MAX)
+}
+
+/// What `slow` gives after many steps: the fixed point of the cosine.
+pub const SLOW_ANSWER: f64 = 0.739_085;

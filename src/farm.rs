@@ -8,6 +8,7 @@ use ortyard_provision::{Home, nats_server};
 use ortyard_shared::Name;
 use ortyard_shared::client::Client;
 use ortyard_shared::connection::ConnectSettings;
+use tokio::runtime::{Builder, Handle};
 use tokio::task::spawn_blocking;
 
 use crate::commands::worker;
@@ -57,7 +58,8 @@ async fn serve(
     let input_check = ortyard_runner::capability::input_check;
     let coordinator =
         CoordinatorSettings { connect: connect.clone(), replicas: None, http_port: settings.http_port, input_check };
-    let (coordinator, client) = tokio::try_join!(Coordinator::start(coordinator), Client::connect(&connect))?;
+    let coordinator = another_thread()?.spawn(Coordinator::start(coordinator));
+    let (coordinator, client) = tokio::try_join!(async { coordinator.await? }, Client::connect(&connect))?;
     let mut worker = None;
     let outcome = async {
         if let Some(flags) = settings.worker {
@@ -76,4 +78,15 @@ async fn serve(
     }
     coordinator.drain(&signals.out_of_time).await;
     outcome
+}
+
+/// Lets the coordinator overlap with the worker. A multi-threaded runtime would not do: it runs a
+/// woken task next, so the bundler would never see more than one job.
+fn another_thread() -> std::io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new()
+        .name("coordinator".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
 }

@@ -70,7 +70,7 @@ impl Lanes {
             return Ok(open.clone());
         }
         let cell = self.open.lock().unwrap().entry(lane.clone()).or_default().clone();
-        let opened = cell.get_or_try_init(|| self.create_consumer(lane)).await.cloned();
+        let opened = Box::pin(cell.get_or_try_init(|| self.create_consumer(lane))).await.cloned();
         if opened.is_err() {
             self.open.lock().unwrap().remove(lane);
         }

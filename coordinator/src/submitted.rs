@@ -19,8 +19,11 @@ use crate::admission::{Admitted, admit};
 use crate::caller::Caller;
 use crate::runs::stopping;
 
-/// News of a stored result can be lost with a connection, so waiters also read the store this often.
-const REREAD: Duration = Duration::from_secs(2);
+/// A quick job's result comes before this, and its waiter never reads the job itself.
+const FIRST_LOOK: Duration = Duration::from_millis(100);
+/// News of a result can be lost with a connection, so waiters also read the store, ever less often.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// A waiter cannot tell that its caller has gone, so without `Ortyard-Wait` it gives up after this long.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
@@ -72,16 +75,17 @@ pub async fn get(state: &State, id: &JobId) -> Result<Bytes, Failure> {
         return Ok(result);
     }
     let (lane, Job { spec, .. }) = find(state, id).await?;
-    match expire(state, &lane, &spec).await? {
+    match result_by_now(state, &lane, &spec).await? {
         Some(result) => Ok(result),
         None => unfinished(state, id).await,
     }
 }
 
-/// The job's result, if it is past its deadline.
-async fn expire(state: &State, lane: &Lane, spec: &JobSpec) -> Result<Option<Bytes>, Failure> {
-    let Err(failure) = spec.check_deadline() else { return Ok(None) };
-    state.jobs.put_result(&spec.id, JobResult::ended(lane, spec, Some(failure)).encode()).await?;
+/// Ends a job that is past its deadline, unless a worker was first.
+async fn result_by_now(state: &State, lane: &Lane, spec: &JobSpec) -> Result<Option<Bytes>, Failure> {
+    if let Err(failure) = spec.check_deadline() {
+        state.jobs.put_result(&spec.id, JobResult::ended(lane, spec, Some(failure)).encode()).await?;
+    }
     state.jobs.result(&spec.id).await
 }
 
@@ -91,11 +95,12 @@ async fn unfinished(state: &State, id: &JobId) -> Result<Bytes, Failure> {
 }
 
 pub async fn wait(state: &State, caller: &Caller<'_>, id: &JobId, options: &Options) -> Result<Bytes, Failure> {
-    let give_up = Instant::now() + options.wait.map_or(LONGEST_WAIT, |span| span.0);
+    let began = Instant::now();
+    let give_up = began + options.wait.map_or(LONGEST_WAIT, |span| span.0);
     let mut sent_chunks = (options.stream == Some(Switch::On)).then(|| options.after.unwrap_or(0));
     // Subscribing before reading leaves no gap for the result to fall in.
     let mut news = state.jobs.watch(id).await?;
-    let (mut result, mut stored) = (state.jobs.result(id).await?, None);
+    let (mut result, mut job, mut next_look) = (state.jobs.result(id).await?, None, began + FIRST_LOOK);
     loop {
         // Chunks are stored before the result, so with a result in hand this finds them all.
         while let Some(sent) = &mut sent_chunks
@@ -104,26 +109,23 @@ pub async fn wait(state: &State, caller: &Caller<'_>, id: &JobId, options: &Opti
             *sent += 1;
             caller.chunk(*sent, chunk).await;
         }
-        if let Some(result) = result {
-            return Ok(result);
-        }
-        let (lane, spec) = match &stored {
-            Some(stored) => stored,
-            None => stored.insert(find(state, id).await.map(|(lane, job)| (lane, job.spec))?),
-        };
-        if Instant::now() >= give_up {
-            return get(state, id).await;
+        match result {
+            Some(result) => return Ok(result),
+            None if Instant::now() >= give_up => return unfinished(state, id).await,
+            None => {}
         }
         result = tokio::select! {
             Some(message) = news.next() => JobStore::result_in(message),
             () = state.draining.cancelled() => return Err(stopping()),
-            () = sleep_until(give_up.min(Instant::now() + REREAD.min(spec.time_left()))) => {
-                if options.heartbeat == Some(Switch::On) {
-                    caller.heartbeat().await;
-                }
+            () = sleep_until(next_look.min(give_up)) => {
+                let (lane, spec) = match &job {
+                    Some(job) => job,
+                    None => job.insert(find(state, id).await.map(|(lane, job)| (lane, job.spec))?),
+                };
+                let pause = (began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE).min(spec.time_left());
+                next_look = Instant::now() + pause.max(FIRST_LOOK);
                 // While NATS restarts, the caller is better served by more waiting than by an error.
-                let read = async { Ok::<_, Failure>(state.jobs.result(id).await?.or(expire(state, lane, spec).await?)) };
-                read.await.unwrap_or_default()
+                result_by_now(state, lane, spec).await.unwrap_or_default()
             }
         };
     }

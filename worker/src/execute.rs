@@ -19,7 +19,7 @@ use crate::State;
 use crate::runner::Sent;
 
 /// A job that has not started by now was prefetched in error, and may do better on another worker.
-const WITHDRAW_AFTER: Duration = Duration::from_secs(1);
+const WITHDRAW_AFTER: Duration = Duration::from_secs(2);
 /// Quicker jobs are over before anyone could ask whether they are running.
 const WORTH_RECORDING: Duration = Duration::from_millis(100);
 /// How long a runner gets to finish a job that nobody waits for any more, before it is killed.

@@ -27,7 +27,7 @@ use crate::session::Session;
 /// On a CPU, larger batches fall out of the cache and run slower.
 const BATCH_TOKENS: usize = 256;
 /// About what one more run costs, in tokens: more padding than this is better run apart.
-const PADDING_TOKENS: usize = 16;
+const PADDING_TOKENS: usize = 24;
 const TEXTS_A_CHUNK: usize = 32;
 
 pub struct Embedder {

@@ -9,13 +9,14 @@ use futures_util::future::join_all;
 use ortyard_shared::bundle::{self, BUNDLE_BYTES, JobBundle};
 use ortyard_shared::create_once::publish_failure;
 use ortyard_shared::job::Job;
+use ortyard_shared::lane::Announcement;
 use ortyard_shared::limits::ENVELOPE_BYTES;
 use ortyard_shared::pace::Pace;
 use ortyard_shared::{Digest, Failure};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::State;
-use crate::lanes::{OpenLane, Position};
+use crate::lanes::Receipt;
 use crate::runs::ToBundle;
 
 const MAX_JOBS: usize = 128;
@@ -43,7 +44,7 @@ impl Paces {
 pub async fn bundle(state: Arc<State>, mut jobs: UnboundedReceiver<ToBundle>) {
     let mut arrived = Vec::new();
     while jobs.recv_many(&mut arrived, 8 * MAX_JOBS).await > 0 {
-        let mut by_lane: Vec<(Arc<OpenLane>, Vec<Job>)> = Vec::new();
+        let mut by_lane: Vec<(Arc<Announcement>, Vec<Job>)> = Vec::new();
         for (lane, job) in arrived.drain(..) {
             match by_lane.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &lane)) {
                 Some((_, jobs)) => jobs.push(job),
@@ -53,7 +54,7 @@ pub async fn bundle(state: Arc<State>, mut jobs: UnboundedReceiver<ToBundle>) {
         let max_bytes = BUNDLE_BYTES.min(state.farm.inline_limit());
         let mut sends = Vec::new();
         for (lane, jobs) in by_lane {
-            let max_jobs = state.runs.paces.jobs_a_bundle(&lane.announcement.lane.digest);
+            let max_jobs = state.runs.paces.jobs_a_bundle(&lane.lane.digest);
             let packs = bundle::pack(jobs, max_jobs, max_bytes, |job| job.body.len() + SPEC_BYTES);
             sends.extend(packs.into_iter().map(|jobs| send(&state, lane.clone(), jobs)));
         }
@@ -62,15 +63,15 @@ pub async fn bundle(state: Arc<State>, mut jobs: UnboundedReceiver<ToBundle>) {
 }
 
 #[tracing::instrument(level = "debug", name = "queue", skip_all, fields(jobs = jobs.len()))]
-async fn send(state: &State, lane: Arc<OpenLane>, jobs: Vec<Job>) {
+async fn send(state: &State, lane: Arc<Announcement>, jobs: Vec<Job>) {
     let bundle = JobBundle { coordinator: state.id.clone(), jobs };
-    let subject = lane.announcement.lane.subject(&state.farm.names, state.id.as_str());
+    let subject = lane.lane.subject(&state.farm.names, state.id.as_str());
     let publish = async { state.farm.jetstream.publish(subject, bundle::encode(&bundle)).await?.await };
-    let position = match tokio::time::timeout(CONFIRMATION_WAIT, publish).await {
-        Ok(Ok(stored)) => Ok(Position { generation: lane.generation, sequence: stored.sequence }),
+    let receipt = match tokio::time::timeout(CONFIRMATION_WAIT, publish).await {
+        Ok(Ok(stored)) => Ok(Receipt { sequence: stored.sequence, confirmed: Instant::now() }),
         Ok(Err(error)) => Err(publish_failure(&error)),
         Err(error) => Err(Failure::unavailable("queue the job", error)),
     };
-    state.runs.queued(&bundle.jobs, &position);
-    state.lanes.announce(&lane.announcement);
+    state.runs.queued(&bundle.jobs, &receipt);
+    state.lanes.announce(&lane);
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_nats::jetstream::consumer::{self, AckPolicy, pull};
 use async_nats::jetstream::stream;
@@ -17,35 +17,33 @@ use crate::{State, storage};
 
 /// Announcements are at least this far apart; a worker that is pulling needs none.
 const ANNOUNCEMENT_GAP: Duration = Duration::from_millis(2);
+/// In a cluster, a consumer that is offline is listed as if it were empty.
+const IDLE_TRUSTED: Duration = Duration::from_secs(30);
 /// Open pulls on one lane, so about the most workers in a farm.
 const MAX_WAITING_PULLS: i64 = 8192;
 
-/// A place in the queue of `run` jobs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Position {
-    /// Tells apart the streams before and after a restart of the server. It is in each consumer's
-    /// name, so that a late acknowledgement cannot remove another job with the same sequence.
-    pub generation: u64,
+/// A message that the queue of `run` jobs has confirmed.
+#[derive(Clone, Copy, Debug)]
+pub struct Receipt {
     pub sequence: u64,
+    pub confirmed: Instant,
 }
 
-impl Position {
-    fn first_in(runs: &stream::Info) -> Self {
-        Self { generation: (runs.created.unix_timestamp_nanos() / 1000) as u64, sequence: runs.state.first_sequence }
-    }
+/// What one look at a stream showed.
+struct Survey {
+    began: Instant,
+    /// For each consumer with unfinished work, the sequence up to which all is finished.
+    finished_up_to: HashMap<String, u64>,
 }
 
-/// A lane whose consumer exists.
-pub struct OpenLane {
-    pub announcement: Announcement,
-    pub generation: u64,
-}
+/// The stream's creation time and last sequence when it had no work, and when that was.
+type Idle = Option<((i128, u64), Instant)>;
 
 pub struct Lanes {
     farm: Connection,
     replicas: usize,
-    oldest_run: Mutex<Position>,
-    open: Mutex<HashMap<Lane, Arc<OnceCell<Arc<OpenLane>>>>>,
+    runs: Mutex<Survey>,
+    open: Mutex<HashMap<Lane, Arc<OnceCell<Arc<Announcement>>>>>,
     to_announce: Mutex<HashSet<Announcement>>,
     announce_now: Notify,
     survey_now: Notify,
@@ -53,10 +51,11 @@ pub struct Lanes {
 
 impl Lanes {
     pub async fn open(farm: &Connection, replicas: usize) -> anyhow::Result<Self> {
+        storage::prepare_runs(farm, replicas).await?;
         Ok(Self {
             farm: farm.clone(),
             replicas,
-            oldest_run: Mutex::new(Position::first_in(&storage::prepare_runs(farm, replicas).await?)),
+            runs: Mutex::new(Survey { began: Instant::now(), finished_up_to: HashMap::new() }),
             open: Mutex::default(),
             to_announce: Mutex::default(),
             announce_now: Notify::new(),
@@ -65,7 +64,7 @@ impl Lanes {
     }
 
     /// Call this before storing a job: a job in a lane without a consumer would never be announced.
-    pub async fn lane(&self, lane: &Lane) -> Result<Arc<OpenLane>, Failure> {
+    pub async fn lane(&self, lane: &Lane) -> Result<Arc<Announcement>, Failure> {
         if let Some(open) = self.open.lock().unwrap().get(lane).and_then(|cell| cell.get()) {
             return Ok(open.clone());
         }
@@ -77,12 +76,8 @@ impl Lanes {
         opened
     }
 
-    async fn create_consumer(&self, lane: &Lane) -> Result<Arc<OpenLane>, Failure> {
-        let generation = self.oldest_run.lock().unwrap().generation;
-        let mut consumer = format!("{}_{}_{}", lane.model, lane.digest.short(), lane.token());
-        if lane.way == Way::Run {
-            consumer = format!("{consumer}_{generation:x}");
-        }
+    async fn create_consumer(&self, lane: &Lane) -> Result<Arc<Announcement>, Failure> {
+        let consumer = format!("{}_{}_{}_{}", lane.way, lane.model, lane.digest.short(), lane.token());
         let config = pull::Config {
             durable_name: Some(consumer.clone()),
             filter_subject: lane.subject(&self.farm.names, "*"),
@@ -93,22 +88,24 @@ impl Lanes {
             max_waiting: MAX_WAITING_PULLS,
             ..pull::Config::default()
         };
-        let stream = self.farm.names.queue_stream(lane.way);
-        // A consumer made for an older generation would block the lane's subjects in the new stream.
-        if lane.way == Way::Run
-            && self.refresh_runs().await.is_ok_and(|runs| Position::first_in(&runs).generation != generation)
-        {
-            return Box::pin(self.create_consumer(lane)).await;
-        }
-        let created = self.farm.jetstream.create_consumer_on_stream(config, stream).await;
-        created.map_err(|error| Failure::unavailable("open the job's queue", error))?;
-        Ok(Arc::new(OpenLane { announcement: Announcement { lane: lane.clone(), consumer }, generation }))
+        let create = self.farm.jetstream.create_consumer_on_stream(config, self.farm.names.queue_stream(lane.way));
+        create.await.map_err(|error| Failure::unavailable("open the job's queue", error))?;
+        Ok(Arc::new(Announcement { lane: lane.clone(), consumer }))
     }
 
-    /// Whether the message at `position` has left the queue, by being done or by being lost.
-    pub fn is_gone(&self, position: Position) -> bool {
-        let oldest = *self.oldest_run.lock().unwrap();
-        position.generation != oldest.generation || position.sequence < oldest.sequence
+    /// Whether a `run` message has left its queue, by being done or by being lost.
+    pub fn is_gone(&self, lane: &Announcement, receipt: Receipt) -> bool {
+        let runs = self.runs.lock().unwrap();
+        runs.began > receipt.confirmed
+            && runs.finished_up_to.get(&lane.consumer).is_none_or(|&finished| finished >= receipt.sequence)
+    }
+
+    /// Removes a `run` message that no worker is there to take.
+    pub async fn abandon(&self, receipt: Receipt) {
+        if let Ok(runs) = self.farm.jetstream.get_stream_no_info(self.farm.names.queue_stream(Way::Run)).await {
+            // Its bundle-mates may have removed it already.
+            let _ = runs.delete_message(receipt.sequence).await;
+        }
     }
 
     pub fn announce(&self, announcement: &Announcement) {
@@ -128,6 +125,10 @@ impl Lanes {
     pub async fn with_work(&self, way: Way) -> anyhow::Result<Vec<(Lane, consumer::Info)>> {
         let stream = self.farm.jetstream.get_stream_no_info(self.farm.names.queue_stream(way)).await?;
         let consumers: Vec<consumer::Info> = stream.consumers().try_collect().await?;
+        // A consumer can be lost with the server's memory; the next job in its lane then makes it again.
+        let existing: HashSet<&str> = consumers.iter().map(|info| info.name.as_str()).collect();
+        let exists = |open: &Arc<Announcement>| open.lane.way != way || existing.contains(open.consumer.as_str());
+        self.open.lock().unwrap().retain(|_, cell| cell.get().is_none_or(exists));
         let busy = consumers.into_iter().filter(|info| info.num_pending > 0 || info.num_ack_pending > 0);
         Ok(busy
             .filter_map(|info| Some((Lane::from_subject(&self.farm.names, &info.config.filter_subject)?, info)))
@@ -138,27 +139,25 @@ impl Lanes {
         Ok(self.farm.jetstream.get_stream(self.farm.names.queue_stream(way)).await?.cached_info().clone())
     }
 
-    async fn refresh_runs(&self) -> anyhow::Result<stream::Info> {
-        let runs = match self.stream_info(Way::Run).await {
-            Ok(runs) => runs,
-            Err(_) => storage::prepare_runs(&self.farm, self.replicas).await?,
+    /// Announces every lane that has work. The lanes of a stream that is still `idle` are rarely
+    /// listed, so that an idle farm costs about the same however many it has.
+    async fn survey(&self, way: Way, idle: &mut Idle) -> anyhow::Result<()> {
+        let mut survey = Survey { began: Instant::now(), finished_up_to: HashMap::new() };
+        let info = match self.stream_info(way).await {
+            Err(_) if way == Way::Run => storage::prepare_runs(&self.farm, self.replicas).await?,
+            info => info?,
         };
-        let oldest = Position::first_in(&runs);
-        if std::mem::replace(&mut *self.oldest_run.lock().unwrap(), oldest).generation != oldest.generation {
-            self.open.lock().unwrap().retain(|_, cell| !cell.initialized());
-        }
-        Ok(runs)
-    }
-
-    /// Announces every lane that has work. `idle_at` is the last sequence at which none had, so
-    /// that an idle farm costs the same however many lanes it has.
-    async fn survey(&self, way: Way, idle_at: &mut Option<(i128, u64)>) -> anyhow::Result<()> {
-        let info = if way == Way::Run { self.refresh_runs().await? } else { self.stream_info(way).await? };
-        let newest = Some((info.created.unix_timestamp_nanos(), info.state.last_sequence));
-        if *idle_at != newest {
+        let newest = (info.created.unix_timestamp_nanos(), info.state.last_sequence);
+        if !idle.is_some_and(|(then, at)| then == newest && at.elapsed() < IDLE_TRUSTED) {
             let lanes = self.with_work(way).await?;
-            *idle_at = newest.filter(|_| lanes.is_empty());
-            lanes.into_iter().for_each(|(lane, info)| self.announce(&Announcement { lane, consumer: info.name }));
+            *idle = lanes.is_empty().then_some((newest, survey.began));
+            for (lane, info) in lanes {
+                survey.finished_up_to.insert(info.name.clone(), info.ack_floor.stream_sequence);
+                self.announce(&Announcement { lane, consumer: info.name });
+            }
+        }
+        if way == Way::Run {
+            *self.runs.lock().unwrap() = survey;
         }
         Ok(())
     }
@@ -181,9 +180,9 @@ pub async fn announce(state: Arc<State>) {
 pub async fn survey(state: Arc<State>) {
     let mut streams = [(Way::Run, None), (Way::Submit, None)];
     loop {
-        for (way, idle_at) in &mut streams {
+        for (way, idle) in &mut streams {
             // A request sent as the server went down is never answered.
-            match tokio::time::timeout(2 * HEARTBEAT, state.lanes.survey(*way, idle_at)).await {
+            match tokio::time::timeout(2 * HEARTBEAT, state.lanes.survey(*way, idle)).await {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => tracing::warn!(%way, "cannot look at the queues: {error:#}"),
                 Err(_) => tracing::debug!(%way, "NATS did not answer in time"),

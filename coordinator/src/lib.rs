@@ -38,6 +38,9 @@ pub struct CoordinatorSettings {
 struct State {
     id: Name,
     farm: Connection,
+    /// Only for what callers send. async-nats drops its connection at a malformed header, and that
+    /// must not cost reports or replies.
+    front_door: Connection,
     jobs: JobStore,
     lanes: lanes::Lanes,
     models: models::Models,
@@ -67,6 +70,7 @@ impl Coordinator {
             lanes: lanes::Lanes::open(&farm, replicas).await?,
             models: models::Models::new(&farm, settings.input_check),
             runs,
+            front_door: Connection::open(&settings.connect, "requests").await?,
             workers: workers::Workers::new(&farm),
             service: service::Service::default(),
             requests: TaskTracker::new(),
@@ -86,20 +90,20 @@ impl Coordinator {
             chores.spawn(http::serve(state.clone(), port).await?);
         }
         chores.spawn(requests::serve(state.clone()).await?);
-        state.farm.round_trip().await?;
+        tokio::try_join!(state.farm.round_trip(), state.front_door.round_trip())?;
         tracing::info!(id = %state.id, "coordinator started");
         Ok(Self { state, _chores: chores })
     }
 
     /// Takes no more requests, and answers every one that it has.
     pub async fn drain(self, out_of_time: &CancellationToken) {
-        let State { requests, draining, giving_up, farm, .. } = &*self.state;
+        let State { requests, draining, giving_up, farm, front_door, .. } = &*self.state;
         draining.cancel();
         requests.close();
         if out_of_time.run_until_cancelled(requests.wait()).await.is_none() {
             giving_up.cancel();
             let _ = tokio::time::timeout(2 * HEARTBEAT, requests.wait()).await;
         }
-        farm.close().await;
+        tokio::join!(farm.close(), front_door.close());
     }
 }

@@ -26,7 +26,7 @@ pub async fn serve(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>
     let mut endpoints = Vec::new();
     for (endpoint, subject) in ENDPOINTS.into_iter().enumerate() {
         let mut requests =
-            state.farm.nats.queue_subscribe(state.farm.names.request(subject), QUEUE_GROUP.into()).await?;
+            state.front_door.nats.queue_subscribe(state.farm.names.request(subject), QUEUE_GROUP.into()).await?;
         let (state, open) = (state.clone(), open.clone());
         endpoints.push(state.requests.clone().track_future(async move {
             let take = |message| {

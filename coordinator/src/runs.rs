@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use ortyard_shared::bundle::{self, News, Report};
 use ortyard_shared::job::Job;
-use ortyard_shared::lane::Way;
+use ortyard_shared::lane::{Announcement, Way};
 use ortyard_shared::limits::{HEARTBEAT, RUN_WITHOUT_WORKER};
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
@@ -22,14 +22,14 @@ use crate::State;
 use crate::admission::{Admitted, admit};
 use crate::bundler::Paces;
 use crate::caller::Caller;
-use crate::lanes::{OpenLane, Position};
+use crate::lanes::Receipt;
 use crate::workers::no_worker;
 
 /// How often, and how far apart, a job is offered to a queue that is being made again.
 const QUEUE_TRIES: u32 = 40;
 const QUEUE_PAUSE: Duration = Duration::from_millis(250);
 
-pub type ToBundle = (Arc<OpenLane>, Job);
+pub type ToBundle = (Arc<Announcement>, Job);
 
 /// The table is bounded by the limit on open requests, and so are its channels.
 pub struct Runs {
@@ -41,7 +41,7 @@ pub struct Runs {
 struct Waiting {
     /// A report, or why the job could not be queued.
     events: UnboundedSender<Result<Report, Failure>>,
-    position: Option<Position>,
+    receipt: Option<Receipt>,
 }
 
 impl Runs {
@@ -50,11 +50,11 @@ impl Runs {
         (Self { waiting: Mutex::default(), to_bundle, paces: Paces::default() }, receiver)
     }
 
-    pub fn queued(&self, jobs: &[Job], outcome: &Result<Position, Failure>) {
+    pub fn queued(&self, jobs: &[Job], outcome: &Result<Receipt, Failure>) {
         let mut waiting = self.waiting.lock().unwrap();
         for job in jobs {
             match (waiting.get_mut(&job.spec.id), outcome) {
-                (Some(run), Ok(position)) => run.position = Some(*position),
+                (Some(run), Ok(receipt)) => run.receipt = Some(*receipt),
                 (Some(run), Err(failure)) => drop(run.events.send(Err(failure.clone()))),
                 (None, _) => {}
             }
@@ -74,7 +74,7 @@ pub async fn run(
     let admitted = admit(state, Way::Run, model, options, body).await?;
     let Admitted { lane, job: Job { spec, .. }, .. } = &admitted;
     let (events, receiver) = mpsc::unbounded_channel();
-    state.runs.waiting.lock().unwrap().insert(spec.id.clone(), Waiting { events, position: None });
+    state.runs.waiting.lock().unwrap().insert(spec.id.clone(), Waiting { events, receipt: None });
     let mut run = Run {
         state,
         caller,
@@ -82,6 +82,7 @@ pub async fn run(
         heartbeats,
         next_chunk,
         faults: 0,
+        queued_in: None,
         seems_lost: false,
         unserved_since: None,
     };
@@ -104,6 +105,7 @@ struct Run<'a> {
     heartbeats: bool,
     next_chunk: u32,
     faults: u32,
+    queued_in: Option<Arc<Announcement>>,
     seems_lost: bool,
     unserved_since: Option<Instant>,
 }
@@ -149,8 +151,9 @@ impl Run<'_> {
             }
         };
         if let Some(waiting) = runs.waiting.lock().unwrap().get_mut(&self.admitted.job.spec.id) {
-            waiting.position = None;
+            waiting.receipt = None;
         }
+        self.queued_in = Some(lane.clone());
         self.seems_lost = false;
         runs.to_bundle.send((lane, self.admitted.job.clone())).map_err(|_| stopping())
     }
@@ -172,11 +175,15 @@ impl Run<'_> {
         if giving_up.is_cancelled() {
             return Err(stopping());
         }
+        let receipt = runs.waiting.lock().unwrap().get(&job.spec.id).and_then(|waiting| waiting.receipt);
         if workers.any_serving(&lane.placement) {
             self.unserved_since = None;
         } else if self.unserved_since.get_or_insert_with(Instant::now).elapsed() > RUN_WITHOUT_WORKER
             || draining.is_cancelled()
         {
+            if let Some(receipt) = receipt {
+                lanes.abandon(receipt).await;
+            }
             return Err(no_worker(&lane.placement));
         }
         if self.heartbeats {
@@ -184,8 +191,8 @@ impl Run<'_> {
         }
         // A job that has left the queue, and whose report has not come a tick later, was lost
         // with the server's memory or with a connection.
-        let position = runs.waiting.lock().unwrap().get(&job.spec.id).and_then(|waiting| waiting.position);
-        if position.is_some_and(|position| lanes.is_gone(position)) && std::mem::replace(&mut self.seems_lost, true) {
+        let gone = self.queued_in.as_ref().zip(receipt).is_some_and(|(lane, receipt)| lanes.is_gone(lane, receipt));
+        if std::mem::replace(&mut self.seems_lost, gone) && gone {
             tracing::debug!("queueing a lost job again");
             self.queue().await?;
         }

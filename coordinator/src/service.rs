@@ -41,7 +41,7 @@ impl Service {
 pub async fn answer_discovery(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
     let (name, mut subscriptions) = (state.farm.names.prefix(), Vec::new());
     for scope in [String::new(), format!(".{name}"), format!(".{name}.{}", state.id)] {
-        subscriptions.push(state.farm.nats.subscribe(format!("$SRV.*{scope}")).await?);
+        subscriptions.push(state.front_door.nats.subscribe(format!("$SRV.*{scope}")).await?);
     }
     let (mut requests, started) = (futures_util::stream::select_all(subscriptions), SystemTime::now());
     Ok(async move {

@@ -36,7 +36,7 @@ pub async fn submit(state: &State, model: &str, options: Options, body: Bytes) -
 async fn store(state: &State, admitted @ Admitted { lane, job, .. }: &Admitted) -> Result<result::State, Failure> {
     let open = state.lanes.lane(lane).await?;
     let written = state.jobs.put_job(lane, job).await?;
-    state.lanes.announce(&open.announcement);
+    state.lanes.announce(&open);
     if written == Written::Created {
         return Ok(result::State::Queued);
     }
@@ -111,7 +111,7 @@ pub async fn wait(state: &State, caller: &Caller<'_>, id: &JobId, options: &Opti
         }
         match result {
             Some(result) => return Ok(result),
-            None if Instant::now() >= give_up => return unfinished(state, id).await,
+            None if Instant::now() >= give_up => return get(state, id).await,
             None => {}
         }
         result = tokio::select! {

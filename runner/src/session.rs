@@ -61,9 +61,11 @@ impl Session {
                 .with_memory_pattern(false)?
                 .commit_from_file(order.folder.join(GRAPH_FILE))
         };
-        let cannot_load =
-            |error| Failure::new(Code::ModelFailed, format!("ONNX Runtime cannot load the model: {error}"));
-        load().map(Self).map_err(cannot_load)
+        load().map(Self).map_err(|error| {
+            let out_of_memory = ["bad_alloc", "Failed to allocate"].iter().any(|words| error.message().contains(words));
+            let code = if out_of_memory { Code::Unavailable } else { Code::ModelFailed };
+            Failure::new(code, format!("ONNX Runtime cannot load the model: {error}"))
+        })
     }
 
     /// Returns the named outputs in order. A sequence becomes several tensors.

@@ -32,6 +32,7 @@ pub const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 pub const RUN_WITHOUT_WORKER: Duration = Duration::from_secs(30);
 /// How often a job may bring a runner down while it runs alone.
 pub const MAX_CRASHES: u32 = 3;
+pub const MAX_LOAD_TIME: Duration = Duration::from_secs(600);
 /// How long running jobs get to finish after SIGTERM.
 pub const DRAIN_GRACE: Duration = Duration::from_secs(30);
 

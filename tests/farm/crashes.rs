@@ -113,3 +113,22 @@ async fn jobs_results_and_models_outlive_the_whole_farm() {
     assert_eq!(farm.wait(&done).await, result);
     assert_eq!(farm.wait("waiting").await["output"]["outputs"][0]["data"], json!([8.0]));
 }
+
+#[tokio::test]
+async fn a_run_that_vanishes_from_its_queue_is_queued_again() {
+    let farm = Farm::start().await;
+    farm.add("slow", &graphs::slow()).await;
+    let mut queued = farm.nats().subscribe("ortyard.farm.lanes").await.unwrap();
+    let mut pooled = farm.worker(&["--pool", "p", "--slots", "1"]).await;
+    // An older message in another lane must not hide the loss.
+    let _older = farm.send("run.slow", &[("Ortyard-Priority", "low")], &graphs::endless()).await;
+    farm.busy_runner(&[]).await;
+    signal(pooled.pid, Signal::STOP);
+    let run = farm.send("run.slow", &[("Ortyard-Pool", "p")], &graphs::steps(100)).await;
+    while parse(&soon(futures_util::StreamExt::next(&mut queued)).await.unwrap())["lane"]["pool"] != "p" {}
+    let runs = farm.client.connection().jetstream.get_stream("ortyard-runs").await.unwrap();
+    assert_eq!(runs.purge().filter("ortyard.runs.*.*.*.normal-any-p.*").await.unwrap().purged, 1);
+    pooled.stop(Signal::KILL).await;
+    let _next = farm.worker(&["--pool", "p"]).await;
+    assert_slow_answer(&run.result().await);
+}

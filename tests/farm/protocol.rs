@@ -71,6 +71,7 @@ async fn refusals_have_a_code_a_cause_and_no_id() {
         ("run.double", Some(("Ortyard-Input", "nothing")), "", "invalid_input", "400", "no object `nothing`"),
         ("job.get.nope", None, "", "unknown_job", "404", "`nope`"),
         ("job.wait.nope", None, "", "unknown_job", "404", "`nope`"),
+        ("job.wait.nope", Some(("Ortyard-Wait", "0s")), "", "unknown_job", "404", "`nope`"),
         ("job.get.*", None, "", "invalid_input", "400", "not a job id"),
     ] {
         let reply = farm.raw(subject, header.as_slice(), body.to_owned()).await;
@@ -167,4 +168,18 @@ async fn the_coordinator_is_a_nats_service() {
     );
     let run = &ask(format!("$SRV.STATS.ortyard.{}", info["id"].as_str().unwrap())).await["endpoints"][0];
     assert_eq!([&run["num_requests"], &run["num_errors"]], [1, 1]);
+}
+
+#[tokio::test]
+async fn a_malformed_header_does_not_cost_other_callers_their_replies() {
+    let farm = Farm::start().await;
+    let run = farm.send("run.slow", &[], &farm.add_slow(1.0).await).await;
+    farm.busy_runner(&[]).await;
+    let mut socket = std::net::TcpStream::connect(farm.url.trim_start_matches("nats://")).unwrap();
+    let head = "NATS/1.0\r\nMy Header: 1\r\n\r\n";
+    write!(socket, "CONNECT {{\"headers\":true}}\r\nHPUB ortyard.status x {0} {0}\r\n{head}\r\n", head.len()).unwrap();
+    assert!(farm.up.logged("lost the connection", 0).await.contains("requests"));
+    let result = run.result().await;
+    assert_eq!([&result["state"], &result["attempts"]], [&json!("succeeded"), &json!(1)]);
+    farm.until_workers(|workers| workers.first().map(drop)).await;
 }

@@ -101,3 +101,35 @@ async fn a_job_past_its_time_fails_and_frees_its_slot() {
     farm.ask("submit.slow", &unserved, &graphs::steps(1)).await;
     assert_fails(&farm.wait("late").await, "deadline_exceeded", "100ms");
 }
+
+#[tokio::test]
+async fn jobs_that_expire_in_a_bundle_do_not_stop_the_others() {
+    let farm = Farm::with(&["--slots", "1"]).await;
+    farm.add("double", &graphs::double()).await;
+    let run = async |deadline| farm.ask("run.double", &[("Ortyard-Deadline", deadline)], &row(&[1.0])).await;
+    for _ in 0..20 {
+        for pair in join_all(["1h", "0s"].repeat(16).into_iter().map(run)).await.chunks(2) {
+            assert_eq!(pair[0]["state"], "succeeded");
+            assert_fails(&pair[1], "deadline_exceeded", "0s");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_worker_that_cannot_load_a_model_fails_no_job() {
+    let farm = Farm::with(&["--no-worker"]).await;
+    farm.add("double", &graphs::double()).await;
+    let library = tokio::task::spawn_blocking(process::onnxruntime).await.unwrap();
+    let mut unfit = ortyard();
+    unfit
+        .args(["worker", "--server", &farm.url])
+        .env("ORT_DYLIB_PATH", library)
+        .env("ORTYARD_HOME", farm.write("a-file", ""));
+    let unfit = Daemon::start(&mut unfit).await;
+    assert_fails(&farm.ask("run.double", &[], &row(&[1.0])).await, "unavailable", "a-file");
+    let input = row(&[1.0]);
+    let ids = join_all((0..50).map(|_| farm.submit("double", &input))).await;
+    unfit.logged("putting a job back", 0).await;
+    let _fit = farm.worker(&[]).await;
+    assert!(join_all(ids.iter().map(|id| farm.wait(id))).await.iter().all(|result| result["state"] == "succeeded"));
+}

@@ -21,6 +21,8 @@ use crate::State;
 use crate::execute::{Ended, Listener, execute};
 
 const STORE_PAUSE: Duration = Duration::from_millis(500);
+/// How long a `run` that this worker cannot load for is offered to others, before its caller is told why.
+const LOOK_ELSEWHERE: Duration = Duration::from_secs(5);
 
 pub struct Delivery {
     pub lane: Arc<Lane>,
@@ -70,6 +72,12 @@ impl Delivery {
             let (news, reply, slot_time) = match execute(state, &self.lane, job, self.count - 1, &caller).await {
                 Ok(Ended::With { result, slot_time }) => (News::Finished { slot_time }, result, Some(slot_time)),
                 Ok(Ended::HandedBack) => (News::HandedBack, Bytes::new(), None),
+                Err(_)
+                    if Timestamp::now().since(job.spec.admitted_us) < LOOK_ELSEWHERE
+                        && state.runners.is_resting(&self.lane.digest) =>
+                {
+                    (News::HandedBack, Bytes::new(), None)
+                }
                 Err(fault) => (
                     News::Finished { slot_time: Duration::MAX },
                     JobResult::ended(&self.lane, &job.spec, Some(fault)).encode(),
@@ -81,7 +89,7 @@ impl Delivery {
         };
         let (mut running, mut total) = (jobs.iter().map(run).collect::<FuturesUnordered<_>>(), Some(Duration::ZERO));
         while let Some(slot_time) = running.next().await {
-            total = total.zip(slot_time).map(|(total, more)| total + more);
+            total = total.zip(slot_time).map(|(total, more)| total.saturating_add(more));
         }
         Ok((AckKind::Ack, total))
     }

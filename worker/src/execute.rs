@@ -10,7 +10,7 @@ use ortyard_shared::clock::{Timestamp, millis};
 use ortyard_shared::frames::{JobEvent, OutputKind};
 use ortyard_shared::job::{Job, JobSpec};
 use ortyard_shared::lane::Lane;
-use ortyard_shared::limits::MAX_CRASHES;
+use ortyard_shared::limits::{MAX_BLOB_BYTES, MAX_CRASHES};
 use ortyard_shared::result::{JobResult, Timings};
 use ortyard_shared::{Code, Failure, JobId};
 use tokio::time::{Instant, sleep_until};
@@ -20,6 +20,10 @@ use crate::runner::Sent;
 
 /// A job that has not started by now was prefetched in error, and may do better on another worker.
 const WITHDRAW_AFTER: Duration = Duration::from_secs(2);
+/// Slower than any pipe: an input must be given time to reach its runner.
+const PIPE_BYTES_PER_MS: usize = 20_000;
+/// A runner answers a withdrawal at once, whatever its slots are doing.
+const FROZEN_AFTER: Duration = Duration::from_secs(30);
 /// Quicker jobs are over before anyone could ask whether they are running.
 const WORTH_RECORDING: Duration = Duration::from_millis(100);
 /// How long a runner gets to finish a job that nobody waits for any more, before it is killed.
@@ -109,12 +113,16 @@ enum Try {
 impl<L: Listener> Execution<'_, L> {
     /// `None` if the job was handed back.
     async fn run_until_answered(&mut self, body: &Bytes) -> Result<Option<(OutputKind, Bytes)>, Failure> {
-        let State { farm, runners, draining, .. } = self.state;
+        let State { farm, runners, draining, blob_room, .. } = self.state;
         self.spec.check_deadline()?;
-        let input = match &self.spec.blob {
-            Some(blob) => Box::pin(Bucket::blobs(farm).read(blob)).await?,
-            None => body.clone(),
+        let (input, _room) = match &self.spec.blob {
+            Some(blob) => {
+                let room = blob_room.acquire_many(blob.size.min(MAX_BLOB_BYTES as u64) as u32).await;
+                (Box::pin(Bucket::blobs(farm).read(blob)).await?, room.ok())
+            }
+            None => (body.clone(), None),
         };
+        let patience = WITHDRAW_AFTER + Duration::from_millis((input.len() / PIPE_BYTES_PER_MS) as u64);
         // After a crash each job of that runner runs alone, to find the one that caused it.
         let (model, mut alone, mut crashes) = (runners.model(self.lane), false, 0);
         loop {
@@ -126,7 +134,7 @@ impl<L: Listener> Execution<'_, L> {
                 return Ok(None);
             }
             let mut sent = runner.send(self.lane.rank(), self.spec, input.clone());
-            match self.follow(&mut sent).await? {
+            match self.follow(&mut sent, patience).await? {
                 Try::Answered(output) => return output.map(Some),
                 Try::Withdrawn => return self.spec.check_deadline().map(|()| None),
                 Try::Overran(failure) => {
@@ -148,29 +156,29 @@ impl<L: Listener> Execution<'_, L> {
         }
     }
 
-    async fn follow(&mut self, sent: &mut Sent) -> Result<Try, Failure> {
-        let mut alarm = pin!(sleep_until(Instant::now() + WITHDRAW_AFTER));
-        let (mut started, mut alarms_since_start) = (None, 0);
+    async fn follow(&mut self, sent: &mut Sent, patience: Duration) -> Result<Try, Failure> {
+        let mut alarm = pin!(sleep_until(Instant::now() + patience));
+        let (mut started, mut first_alarm) = (None, true);
         loop {
             let event = tokio::select! {
                 biased;
                 event = sent.next() => event,
                 () = &mut alarm => {
-                    let next = match started {
-                        None => {
+                    let next = match (started.map(|started| self.time_left(started)), std::mem::take(&mut first_alarm)) {
+                        (None, true) => {
                             sent.withdraw();
-                            self.spec.time_left().max(WITHDRAW_AFTER)
+                            FROZEN_AFTER
                         }
-                        Some(started) => match self.time_left(started) {
-                            Ok(time_left) => {
-                                alarms_since_start += 1;
-                                if alarms_since_start == 1 {
-                                    Box::pin(self.listener.running(&self.spec.id, self.attempts)).await;
-                                }
-                                time_left
-                            }
-                            Err(failure) => return Ok(Try::Overran(failure)),
-                        },
+                        (None, false) => {
+                            Box::pin(sent.kill_frozen_runner()).await;
+                            FROZEN_AFTER
+                        }
+                        (Some(Err(failure)), _) => return Ok(Try::Overran(failure)),
+                        (Some(Ok(time_left)), true) => {
+                            Box::pin(self.listener.running(&self.spec.id, self.attempts)).await;
+                            time_left
+                        }
+                        (Some(Ok(time_left)), false) => time_left,
                     };
                     alarm.as_mut().reset(Instant::now() + next);
                     continue;
@@ -180,7 +188,7 @@ impl<L: Listener> Execution<'_, L> {
                 None => return Ok(Try::RunnerDied),
                 Some((JobEvent::Withdrawn, _)) => return Ok(Try::Withdrawn),
                 Some((JobEvent::Started, _)) => {
-                    self.attempts += 1;
+                    (self.attempts, first_alarm) = (self.attempts + 1, true);
                     let now = *started.insert(Instant::now());
                     alarm.as_mut().reset(now + self.time_left(now).unwrap_or_default().min(WORTH_RECORDING));
                 }

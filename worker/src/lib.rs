@@ -21,7 +21,8 @@ use ortyard_shared::advert::WorkerState;
 use ortyard_shared::connection::Connection;
 use ortyard_shared::job_store::JobStore;
 use ortyard_shared::lane::Flavour;
-use ortyard_shared::limits::HEARTBEAT;
+use ortyard_shared::limits::{HEARTBEAT, MAX_BLOB_BYTES};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -46,6 +47,8 @@ struct State {
     jobs: JobStore,
     runners: runners::Runners,
     reports: reports::Reports,
+    /// Bytes of inputs read from the object store, which their small messages do not show.
+    blob_room: Semaphore,
     jobs_done: AtomicU64,
     rate: adverts::Rate,
     deliveries: TaskTracker,
@@ -78,6 +81,7 @@ impl Worker {
             jobs: JobStore::start(&farm),
             runners: runners::Runners::new(&farm, settings.home, settings.library, slots, cores),
             reports,
+            blob_room: Semaphore::new(MAX_BLOB_BYTES),
             jobs_done: AtomicU64::new(0),
             rate: adverts::Rate::default(),
             deliveries: TaskTracker::new(),

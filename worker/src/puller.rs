@@ -4,6 +4,7 @@
 //! room at that moment and every delivery must be accounted for.
 
 use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -137,7 +138,8 @@ impl Puller {
         self.capacity.hold(&model, bytes);
         let (state, finished) = (self.state.clone(), self.finished.clone());
         self.state.deliveries.spawn(async move {
-            let slot_time = delivery.work(&state).await;
+            // Even a panic must give the room back. The lease then runs out, and the job is delivered again.
+            let slot_time = AssertUnwindSafe(delivery.work(&state)).catch_unwind().await.unwrap_or_default();
             let _ = finished.send(Finished { model, bytes, slot_time });
         });
     }
@@ -148,7 +150,10 @@ impl Puller {
 
     fn forget_lost_pulls(&mut self) {
         for watched in self.lanes.values_mut() {
-            watched.pull.take_if(|pull| pull.sent.elapsed() > PULL_LOST);
+            if watched.pull.take_if(|pull| pull.sent.elapsed() > PULL_LOST).is_some() {
+                // The consumer may be gone. If it is not, it is announced again.
+                watched.backlog = false;
+            }
         }
     }
 
@@ -176,7 +181,7 @@ impl Puller {
         in_order.sort_by_key(|(_, watched)| (watched.lane.rank(), watched.last_pull));
         for (consumer, watched) in in_order {
             let (batch, lingers) = (room.for_model(&watched.lane.digest), lingers(watched));
-            if batch == 0 {
+            if batch == 0 || state.runners.is_resting(&watched.lane.digest) {
                 continue;
             }
             if !lingers || watched.backlog {

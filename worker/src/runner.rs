@@ -13,6 +13,7 @@ use ortyard_provision::child::tie_to_parent;
 use ortyard_provision::onnxruntime::NO_TELEMETRY_VARIABLE;
 use ortyard_shared::frames::{self, FromRunner, JobEvent, JobOrder, Ticket, ToRunner};
 use ortyard_shared::job::JobSpec;
+use ortyard_shared::limits::MAX_LOAD_TIME;
 use ortyard_shared::{Code, Failure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -69,11 +70,16 @@ impl Runner {
         let (loaded, outcome) = oneshot::channel();
         tokio::spawn(runner.clone().supervise(child, to_write, loaded));
         let unless_loaded = runner.kill.clone().drop_guard();
-        let Ok(outcome) = outcome.await else {
+        let outcome = tokio::time::timeout(MAX_LOAD_TIME, outcome).await;
+        let outcome = outcome
+            .map_err(|_| Failure::unavailable("load the model", format!("a runner took over {MAX_LOAD_TIME:?}")))?;
+        let Ok(outcome) = outcome else {
             runner.gone.cancelled().await;
             let message =
                 format!("the runner died while loading ({}); check the model and the worker's memory", runner.ending());
-            return Err(Failure::new(Code::RunnerCrashed, message));
+            // A kill comes from outside, usually for want of memory, and says nothing about the model.
+            let code = if runner.ending().contains("SIGKILL") { Code::Unavailable } else { Code::RunnerCrashed };
+            return Err(Failure::new(code, message));
         };
         outcome?;
         unless_loaded.disarm();
@@ -201,6 +207,11 @@ impl Sent {
 
     pub fn withdraw(&self) {
         self.runner.order(ToRunner::Withdraw(self.ticket), Bytes::new());
+    }
+
+    pub async fn kill_frozen_runner(&self) {
+        tracing::warn!(pid = self.runner.pid, "killing a runner that does not answer");
+        self.runner.stop().await;
     }
 
     /// Only a dead process surely stops a run.

@@ -36,8 +36,8 @@ pub struct Model {
     digest: Digest,
     turns: Arc<RwLock<()>>,
     runner: Mutex<Option<Arc<Runner>>>,
-    /// Held while loading; holds the last failure.
-    loading: tokio::sync::Mutex<Option<(Instant, Failure)>>,
+    loading: tokio::sync::Mutex<()>,
+    last_failure: Mutex<Option<(Instant, Failure)>>,
 }
 
 /// The right to have a job in a model's runner.
@@ -51,6 +51,11 @@ impl Model {
     pub async fn turn(&self, alone: bool) -> Turn {
         let turns = self.turns.clone();
         if alone { Turn::Alone(turns.write_owned().await) } else { Turn::Shared(turns.read_owned().await) }
+    }
+
+    fn standing_failure(&self) -> Option<Failure> {
+        let last = self.last_failure.lock().unwrap();
+        last.as_ref().filter(|(failed, _)| failed.elapsed() < FAILURE_STANDS).map(|(_, failure)| failure.clone())
     }
 
     fn live_runner(&self) -> Option<Arc<Runner>> {
@@ -73,6 +78,7 @@ impl Runners {
                     turns: Arc::default(),
                     runner: Mutex::default(),
                     loading: Default::default(),
+                    last_failure: Mutex::default(),
                 }),
                 Instant::now(),
             )
@@ -83,18 +89,25 @@ impl Runners {
         model.clone()
     }
 
+    /// Whether this worker has just failed to load a model that another worker might load. Failing
+    /// is quicker than working, so if it went on pulling it would take most of the queue.
+    pub fn is_resting(&self, model: &Digest) -> bool {
+        let models = self.models.lock().unwrap();
+        models.get(model).and_then(|(model, _)| model.standing_failure()).is_some_and(|failure| failure.retryable)
+    }
+
     /// The model's runner, and how long it took to have one.
     pub async fn runner(&self, model: &Model) -> Result<(Arc<Runner>, Duration), Failure> {
         if let Some(runner) = model.live_runner() {
             return Ok((runner, Duration::ZERO));
         }
-        let (began, mut last_failure) = (Instant::now(), model.loading.lock().await);
-        let runner = match (model.live_runner(), &*last_failure) {
+        let (began, _loading) = (Instant::now(), model.loading.lock().await);
+        let runner = match (model.live_runner(), model.standing_failure()) {
             (Some(runner), _) => runner,
-            (None, Some((failed, failure))) if failed.elapsed() < FAILURE_STANDS => return Err(failure.clone()),
-            (None, _) => Box::pin(self.load(model)).await.inspect_err(|failure| {
+            (None, Some(failure)) => return Err(failure),
+            (None, None) => Box::pin(self.load(model)).await.inspect_err(|failure| {
                 tracing::error!(model = %model.name, %failure, "could not load a model");
-                *last_failure = Some((Instant::now(), failure.clone()));
+                *model.last_failure.lock().unwrap() = Some((Instant::now(), failure.clone()));
             })?,
         };
         *model.runner.lock().unwrap() = Some(runner.clone());

@@ -102,6 +102,10 @@ impl<M: Model> Engine<M> {
                 ToRunner::Load(_) | ToRunner::Probe(_) => unreachable!("a runner loads one model"),
             }
         }
+        if !withdrawn.is_empty() {
+            let Queue { unread, unstarted, .. } = &mut *queue;
+            unread.retain(|(job, _)| unstarted.contains(&job.ticket));
+        }
         drop(queue);
         self.work_arrived.notify_one();
         for ticket in withdrawn {
@@ -170,11 +174,11 @@ impl<M: Model> Engine<M> {
             bytes <= SPLIT_BYTES
         });
         let small = small.count();
-        let mut jobs: Vec<_> = queue.unread.drain(..small.max(1)).collect();
+        let jobs: Vec<_> = queue.unread.drain(..small.max(1)).collect();
         if small > 0 {
             return (jobs, None);
         }
-        jobs.retain(|(order, _)| self.start(queue, order.ticket));
+        self.start(queue, jobs[0].0.ticket);
         (jobs, Some(Instant::now()))
     }
 

@@ -130,3 +130,8 @@ impl Daemon {
         self.exit_code().await
     }
 }
+
+/// The CPU library in the tests' home. Blocks.
+pub fn onnxruntime() -> std::path::PathBuf {
+    ortyard_provision::onnxruntime::locate(&ortyard_provision::Home::at(home())).unwrap()
+}

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use ortyard_coordinator::{Coordinator, CoordinatorSettings};
+use ortyard_provision::Home;
+use ortyard_provision::install::{Sources, nats_server};
 use ortyard_provision::nats_process::{NatsProcess, NatsSettings};
-use ortyard_provision::{Home, nats_server};
 use ortyard_shared::Name;
 use ortyard_shared::client::Client;
 use ortyard_shared::connection::ConnectSettings;
@@ -17,6 +18,7 @@ use crate::signals::Signals;
 
 pub struct FarmSettings {
     pub prefix: Name,
+    pub sources: Sources,
     pub port: u16,
     pub http_port: Option<u16>,
     pub data: PathBuf,
@@ -32,8 +34,9 @@ pub async fn with_farm(
     signals: &Signals,
     work: impl AsyncFnOnce(&Client, &str) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let home = Home::from_environment()?;
-    let program = signals.unless_stopped(async { spawn_blocking(move || nats_server::locate(&home)).await? }).await?;
+    let (home, sources) = (Home::from_environment()?, settings.sources.clone());
+    let program =
+        signals.unless_stopped(async { spawn_blocking(move || nats_server::locate(&home, &sources)).await? }).await?;
     let private_token = settings.private.then(|| uuid::Uuid::new_v4().simple().to_string());
     let credentials = private_token.as_ref().map(|token| format!("{token}@")).unwrap_or_default();
     let start =
@@ -60,10 +63,10 @@ async fn serve(
         CoordinatorSettings { connect: connect.clone(), replicas: None, http_port: settings.http_port, input_check };
     let coordinator = another_thread()?.spawn(Coordinator::start(coordinator));
     let (coordinator, client) = tokio::try_join!(async { coordinator.await? }, Client::connect(&connect))?;
-    let mut worker = None;
+    let mut workers = Vec::new();
     let outcome = async {
         if let Some(flags) = settings.worker {
-            worker = Some(signals.unless_stopped(worker::start(connect, flags)).await?);
+            workers = signals.unless_stopped(worker::start(&connect, &flags, &settings.sources)).await?;
         }
         work(&client, url).await
     };
@@ -73,9 +76,7 @@ async fn serve(
         signals.out_of_time.cancel();
     }
     // The coordinator goes last, because it relays the worker's last results.
-    if let Some(worker) = worker {
-        worker.drain(&signals.out_of_time).await;
-    }
+    worker::drain(workers, signals).await;
     coordinator.drain(&signals.out_of_time).await;
     outcome
 }

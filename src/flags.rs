@@ -3,17 +3,19 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::Args;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::{Args, Parser};
+use ortyard_provision::choice::Wish;
+use ortyard_provision::install::Sources;
 use ortyard_runner::capability::embed::Pooling;
 use ortyard_runner::describe::Wishes;
 use ortyard_shared::client::Client;
 use ortyard_shared::connection::ConnectSettings;
-use ortyard_shared::lane::{FlavourWish, Priority};
+use ortyard_shared::lane::{Flavour, FlavourWish, Priority};
 use ortyard_shared::limits::MAX_SLOTS;
 use ortyard_shared::names::DEFAULT_PREFIX;
 use ortyard_shared::options::{Options, Span, Switch};
-use ortyard_shared::{Digest, Name};
+use ortyard_shared::{Digest, Failure, Name};
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
@@ -40,6 +42,9 @@ pub struct Global {
     /// Starts the farm's subjects, streams and buckets, so that farms can share a server
     #[arg(long, global = true, env = "ORTYARD_PREFIX", default_value = DEFAULT_PREFIX, value_name = "NAME")]
     pub prefix: Name,
+    /// The URL of a folder with the archives of ONNX Runtime, CUDA and nats-server, tried first
+    #[arg(long, global = true, env = "ORTYARD_MIRROR", hide_env_values = true, value_name = "URL")]
+    mirror: Option<String>,
     /// Print JSON
     #[arg(long, global = true, env = "ORTYARD_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
@@ -56,19 +61,49 @@ impl Global {
         }
     }
 
+    pub fn sources(&self) -> Sources {
+        Sources { mirror: self.mirror.clone().filter(|url| !url.is_empty()), ..Sources::default() }
+    }
+
     pub async fn client(&self) -> anyhow::Result<Client> {
         Client::connect(&self.connect_settings()).await
     }
 }
 
-#[derive(Args, Default)]
+#[derive(Args)]
+pub struct FlavourFlag {
+    /// The build of ONNX Runtime: cpu, cuda12 or cuda13 [default: the newest that works here]
+    #[arg(long, env = "ORTYARD_FLAVOUR", default_value = "auto", hide_default_value = true, value_parser = flavour)]
+    pub flavour: std::option::Option<Flavour>,
+}
+
+fn flavour(word: &str) -> Result<Option<Flavour>, Failure> {
+    if matches!(&*word.trim().to_ascii_lowercase(), "" | "auto") { Ok(None) } else { word.parse().map(Some) }
+}
+
+#[derive(Parser)]
 pub struct WorkerFlags {
-    /// Model runs at a time [default: one for each core]
+    #[command(flatten)]
+    pub pinned: FlavourFlag,
+    /// Use only this card, counted from 0 among the visible ones; may be repeated [default: all]
+    #[arg(long = "gpu", env = "ORTYARD_GPU", value_name = "I", value_delimiter = ',')]
+    gpus: Vec<u32>,
+    /// Model runs at a time [default: one for each core, or two for each card]
     #[arg(long, env = "ORTYARD_SLOTS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_SLOTS as u64))]
     pub slots: Option<usize>,
     /// Also take the jobs that ask for this pool
     #[arg(long, env = "ORTYARD_POOL", value_name = "NAME")]
     pub pool: Option<Name>,
+}
+
+impl WorkerFlags {
+    pub fn from_environment() -> Self {
+        Self::parse_from(["ortyard"])
+    }
+
+    pub fn wish(&self) -> Wish {
+        Wish { flavour: self.pinned.flavour, gpus: self.gpus.clone(), ..Wish::default() }
+    }
 }
 
 #[derive(Args)]
@@ -107,6 +142,17 @@ impl JobFlags {
         }
     }
 
+    /// A worker that can take these jobs, for a farm that has no other.
+    pub fn own_worker(&self) -> WorkerFlags {
+        let mut worker = WorkerFlags { pool: self.pool.clone(), ..WorkerFlags::from_environment() };
+        match self.flavour.unwrap_or_default() {
+            FlavourWish::Any => {}
+            FlavourWish::Gpu => worker.gpus.extend(worker.gpus.is_empty().then_some(0)),
+            exact => worker.pinned.flavour = exact.to_string().parse().ok(),
+        }
+        worker
+    }
+
     pub fn uncached_options(&self) -> Options {
         Options { cache: Some(Switch::Off), ..self.options() }
     }
@@ -131,6 +177,9 @@ pub struct ModelFlags {
     /// tensor: the model's rows are independent, so jobs of one shape may share a run
     #[arg(long)]
     batch_rows: bool,
+    /// Let GPUs use TF32, which is faster and less precise
+    #[arg(long)]
+    allow_tf32: bool,
 }
 
 impl ModelFlags {
@@ -141,6 +190,7 @@ impl ModelFlags {
             pooling: self.pooling,
             max_tokens: self.max_tokens.map(NonZeroUsize::get),
             batch_rows: self.batch_rows,
+            allow_tf32: self.allow_tf32,
         }
     }
 }

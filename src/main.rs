@@ -1,6 +1,7 @@
 //! The `ortyard` command line. No queue or model logic lives here.
 
 mod commands;
+mod doctor;
 mod farm;
 mod files;
 mod flags;
@@ -10,7 +11,7 @@ mod signals;
 use std::process::ExitCode;
 
 use clap::Parser;
-use ortyard_provision::onnxruntime::NO_TELEMETRY_VARIABLE;
+use ortyard_provision::install::onnxruntime::NO_TELEMETRY_VARIABLE;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -22,8 +22,8 @@ pub fn table<const COLUMNS: usize>(
 ) -> anyhow::Result<()> {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(header);
-    // Text from other machines must not steer the terminal.
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| cell.replace(char::is_control, " "))));
+
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     line(table.trim_fmt())
 }
@@ -31,4 +31,9 @@ pub fn table<const COLUMNS: usize>(
 /// The line that scripts wait for.
 pub fn ready(global: &Global, role: &str) -> anyhow::Result<()> {
     if global.json { json(&serde_json::json!({"state": "ready"})) } else { line(format_args!("the {role} is ready")) }
+}
+
+/// Text from other machines must not steer the terminal.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }

@@ -1,13 +1,16 @@
 //! The folder of ortyard's data and downloads.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
 pub const HOME_VARIABLE: &str = "ORTYARD_HOME";
 
 #[derive(Clone, Debug)]
-pub struct Home(PathBuf);
+pub struct Home {
+    root: PathBuf,
+    offline: bool,
+}
 
 impl Home {
     pub fn from_environment() -> anyhow::Result<Self> {
@@ -19,25 +22,38 @@ impl Home {
     }
 
     pub fn at(folder: PathBuf) -> Self {
-        Self(folder)
+        Self { root: folder, offline: false }
+    }
+
+    /// The same home, in which models are read as they are and nothing is fetched or written.
+    pub fn offline(&self) -> Self {
+        Self { offline: true, ..self.clone() }
+    }
+
+    pub(crate) fn is_offline(&self) -> bool {
+        self.offline
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
     }
 
     /// The jobs, results and models of `up`. Everything else here can be fetched again.
     pub fn data(&self) -> PathBuf {
-        self.0.join("data")
+        self.root.join("data")
     }
 
     /// A worker's verified copies of models, by digest.
     pub fn models(&self) -> PathBuf {
-        self.0.join("models")
+        self.root.join("models")
     }
 
-    pub(crate) fn hub(&self) -> PathBuf {
-        self.0.join("hub")
+    pub fn hub(&self) -> PathBuf {
+        self.root.join("hub")
     }
 
-    pub(crate) fn programs(&self) -> PathBuf {
-        self.0.join("programs")
+    pub fn programs(&self) -> PathBuf {
+        self.root.join("programs")
     }
 }
 

@@ -6,7 +6,7 @@ use std::{env, fmt, fs};
 use anyhow::{Context, bail, ensure};
 use ortyard_shared::manifest::is_contained;
 use ortyard_shared::model_source::ModelSource;
-use reqwest::blocking::{Client, Response};
+use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::{StatusCode, Url};
 use serde::{Deserialize, Serialize};
 
@@ -14,8 +14,15 @@ use crate::{Home, download, staging};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
+/// What a home that is offline answers in place of a download.
+#[derive(Debug, thiserror::Error)]
+#[error("{0} has not been downloaded")]
+pub struct NotDownloaded(String);
+
 pub struct Repository {
-    hub: Hub,
+    home: Home,
+    /// `None` if the home is offline.
+    hub: Option<Hub>,
     name: String,
     listing: Listing,
 }
@@ -54,18 +61,19 @@ impl Repository {
         if !is_repository_name(name) {
             return Ok(None);
         }
-        let hub = Hub::new(home)?;
+        let hub = (!home.is_offline()).then(Hub::new).transpose()?;
         let remembered = home.hub().join(name).join("main.json");
-        let listing = match hub.list(name) {
-            Ok(None) => return Ok(None),
-            Ok(Some(listing)) => {
+        let listing = match hub.as_ref().map(|hub| hub.list(name)) {
+            None => serde_json::from_slice(&fs::read(&remembered).map_err(|_| NotDownloaded(name.to_owned()))?)?,
+            Some(Ok(None)) => return Ok(None),
+            Some(Ok(Some(listing))) => {
                 let staging = staging::Staging::begin(&remembered)?;
                 let written = staging.scratch().join("listing");
                 fs::write(&written, serde_json::to_vec(&listing)?)?;
                 staging.commit(&written)?;
                 listing
             }
-            Err(error) => {
+            Some(Err(error)) => {
                 let Ok(json) = fs::read(&remembered) else {
                     return Err(error.context(format!("cannot look up {name} on Hugging Face")));
                 };
@@ -74,7 +82,7 @@ impl Repository {
             }
         };
         ensure!(listing.sha.chars().all(|c| c.is_ascii_hexdigit()), "Hugging Face gave no commit for {name}");
-        Ok(Some(Self { hub, name: name.to_owned(), listing }))
+        Ok(Some(Self { home: home.clone(), hub, name: name.to_owned(), listing }))
     }
 
     pub fn commit(&self) -> &str {
@@ -103,36 +111,41 @@ impl ModelSource for Repository {
         let Some(listed) = self.listing.files.iter().find(|file| file.path == path && is_contained(path)) else {
             return Ok(None);
         };
-        let fetch = |scratch: &std::path::Path| {
-            let (url, file) =
-                (self.hub.url(&format!("{}/resolve/{}/{path}", self.name, self.commit()))?, scratch.join("download"));
-            let response =
-                self.hub.get(url)?.context("it is listed but not served; for a gated model, set HF_TOKEN")?;
-            let size = download::save(response, path, &file)?;
-            ensure!(size == listed.size, "it has {size} bytes and should have {}", listed.size);
-            listed.lfs.as_ref().map_or(Ok(()), |large| download::verify(&file, "it", &large.oid))?;
-            Ok(file)
+        let target = self.home.hub().join(&self.name).join(self.commit()).join(path);
+        let Some(hub) = &self.hub else {
+            return if target.is_file() {
+                Ok(Some(target))
+            } else {
+                Err(NotDownloaded(format!("{path} of {self}")).into())
+            };
         };
-        let cached = staging::file_once(self.hub.home.hub().join(&self.name).join(self.commit()).join(path), fetch);
-        cached.map(Some).with_context(|| format!("cannot fetch {path} of {self}"))
+        let unfinished = target.with_added_extension("part");
+        let cached = staging::file_once(target, |scratch| {
+            let (url, file) =
+                (hub.url(&format!("{}/resolve/{}/{path}", self.name, self.commit()))?, scratch.join("download"));
+            download::complete(|| hub.request(url.clone()), path, &unfinished, listed.size)?;
+            fs::rename(&unfinished, &file)?;
+            ensure!(file.metadata()?.len() == listed.size, "it should have {} bytes", listed.size);
+            listed.lfs.as_ref().map_or(Ok(()), |large| download::verify(&file, &large.oid)).map(|()| file)
+        });
+        cached.map(Some).with_context(|| format!("cannot fetch {path} of {self} (a gated model needs HF_TOKEN)"))
     }
 
     fn repository(&self, name: &str) -> anyhow::Result<Option<Box<dyn ModelSource>>> {
-        crate::source::repository(&self.hub.home, name)
+        crate::source::repository(&self.home, name)
     }
 }
 
 struct Hub {
-    home: Home,
     client: Client,
     endpoint: Url,
 }
 
 impl Hub {
-    fn new(home: &Home) -> anyhow::Result<Self> {
+    fn new() -> anyhow::Result<Self> {
         let endpoint = env::var("HF_ENDPOINT").ok().filter(|url| !url.is_empty());
         let endpoint = endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT).parse().context("HF_ENDPOINT is not a URL")?;
-        Ok(Self { home: home.clone(), client: download::client()?, endpoint })
+        Ok(Self { client: download::client()?, endpoint })
     }
 
     fn url(&self, path: &str) -> anyhow::Result<Url> {
@@ -141,12 +154,16 @@ impl Hub {
         Ok(url)
     }
 
-    /// The Hub answers for a missing repository as for a private one.
-    fn get(&self, url: Url) -> anyhow::Result<Option<Response>> {
+    fn request(&self, url: Url) -> RequestBuilder {
         let token =
             env::var("HF_TOKEN").ok().filter(|token| !token.is_empty() && url.origin() == self.endpoint.origin());
         let request = self.client.get(url);
-        let response = if let Some(token) = token { request.bearer_auth(token.trim()) } else { request }.send()?;
+        if let Some(token) = token { request.bearer_auth(token.trim()) } else { request }
+    }
+
+    /// The Hub answers for a missing repository as for a private one.
+    fn get(&self, url: Url) -> anyhow::Result<Option<Response>> {
+        let response = self.request(url).send()?;
         match response.status() {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => Ok(None),
             _ => Ok(Some(response.error_for_status()?)),

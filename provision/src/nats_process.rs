@@ -11,6 +11,8 @@ use tokio::process::{Child, Command};
 
 use crate::child::tie_to_parent;
 
+/// A client cannot see how a server syncs, but it can see this name.
+pub const SYNCED_SERVER_NAME: &str = "ortyard-up";
 const RESTART_TRIES: u32 = 10;
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
 const STOP_GRACE: Duration = Duration::from_secs(10);
@@ -34,12 +36,12 @@ impl NatsProcess {
     /// Returns once the server takes connections.
     pub async fn start(mut settings: NatsSettings) -> anyhow::Result<Self> {
         let data_lock = claim(&settings.data)?;
-        let (sync, authorization) = match &settings.private_token {
+        let (sync, access) = match &settings.private_token {
             Some(token) => ("2m", format!("authorization {{ token: \"{token}\" }}\n")),
-            None => ("always", String::new()),
+            None => ("always", format!("server_name: {SYNCED_SERVER_NAME}\n")),
         };
         let config =
-            format!("max_payload: 8MB\nmax_pending: 256MB\njetstream {{ sync_interval: \"{sync}\" }}\n{authorization}");
+            format!("max_payload: 8MB\nmax_pending: 256MB\njetstream {{ sync_interval: \"{sync}\" }}\n{access}");
         fs::write(settings.data.join(CONFIG_FILE), config).context("cannot write the settings of nats-server")?;
         let child;
         (child, settings.port) = launch(&settings).await?;

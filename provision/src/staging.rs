@@ -38,7 +38,10 @@ impl Staging {
     pub fn commit(self, ready: &Path) -> anyhow::Result<()> {
         let commit = || {
             if ready.is_dir() {
-                remove_folder(&self.target)?;
+                // Moved aside whole, so that a kill never leaves part of the old folder in place.
+                if self.target.exists() {
+                    fs::rename(&self.target, self.scratch.join("replaced"))?;
+                }
             } else {
                 File::options().write(true).open(ready)?.sync_all()?;
             }
@@ -73,4 +76,21 @@ pub(crate) fn file_once(
         }
     }
     Ok(target)
+}
+
+/// Unless the folder `target` `is_there`, has `make` fill its second argument, with its first as scratch space.
+pub(crate) fn folder_once(
+    target: &Path,
+    is_there: impl Fn() -> bool,
+    make: impl FnOnce(&Path, &Path) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    if !is_there() {
+        let staging = Staging::begin(target)?;
+        if !is_there() {
+            let ready = staging.scratch().join("ready");
+            make(staging.scratch(), &ready)?;
+            staging.commit(&ready)?;
+        }
+    }
+    Ok(())
 }

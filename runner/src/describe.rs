@@ -9,7 +9,7 @@ use ortyard_shared::manifest::{FileEntry, GRAPH_FILE, GRAPH_FOLDER, Manifest, ST
 use ortyard_shared::model_source::ModelSource;
 use ortyard_shared::{Digest, Name};
 
-use crate::capability::{self, embed::Pooling};
+use crate::capability::{self, AnyCapability, embed::Pooling};
 use crate::onnx::GraphFacts;
 
 /// Where a model's files are on this machine, by their names in its manifest.
@@ -24,33 +24,83 @@ pub struct Wishes {
     pub pooling: Option<Pooling>,
     pub max_tokens: Option<usize>,
     pub batch_rows: bool,
+    pub allow_tf32: bool,
 }
 
-/// A model that is being added.
+/// A model that is being added. Its methods are the steps of [`describe`], and read no weights.
 pub struct Candidate<'a> {
     pub source: &'a dyn ModelSource,
     pub graph: GraphFacts,
     pub wishes: &'a Wishes,
+    graph_name: String,
+    graph_path: PathBuf,
+}
+
+impl<'a> Candidate<'a> {
+    pub fn read_graph(source: &'a dyn ModelSource, wishes: &'a Wishes) -> anyhow::Result<Self> {
+        let graph_name = choose_graph(source, wishes)?;
+        let graph_path =
+            source.file(&graph_name)?.with_context(|| format!("{source} has no file {}", quoted(&graph_name)))?;
+        let graph = GraphFacts::read(&graph_path).with_context(|| format!("cannot use {graph_name} in {source}"))?;
+        Ok(Self { source, graph, wishes, graph_name, graph_path })
+    }
+
+    /// The graph and its external weights.
+    pub fn graph_files(&self) -> anyhow::Result<Paths> {
+        let Self { source, graph_name, .. } = self;
+        let (folder, mut paths) = (&graph_name[..graph_name.rfind('/').map_or(0, |slash| slash + 1)], Paths::new());
+        for (location, &least_size) in &self.graph.external_files {
+            let name = location.trim_start_matches("./");
+            let kept = format!("{graph_name} keeps weights in {}", quoted(name));
+            ensure!(is_contained(name), "{kept}, which is outside its folder");
+            let path = source
+                .file(&format!("{folder}{name}"))?
+                .with_context(|| format!("{kept}, which is missing from {source}"))?;
+            let size = std::fs::File::open(&path)
+                .and_then(|file| file.metadata())
+                .with_context(|| format!("{kept}, which cannot be read"))?
+                .len();
+            ensure!(size >= least_size, "{kept}, which is cut short: it has {size} of {least_size} bytes");
+            paths.insert(format!("{GRAPH_FOLDER}/{name}"), path);
+        }
+        ensure!(
+            paths.insert(GRAPH_FILE.to_owned(), self.graph_path.clone()).is_none(),
+            "a file of weights may not be named model.onnx"
+        );
+        Ok(paths)
+    }
+
+    /// The capability and its options. Adds to `paths` the other files that it needs.
+    pub fn options(&self, paths: &mut Paths) -> anyhow::Result<(&'static dyn AnyCapability, serde_json::Value)> {
+        let capability = match &self.wishes.capability {
+            Some(wished) => capability::find(wished)?,
+            None => capability::detect(self)?,
+        };
+        Ok((capability, capability.describe(self, paths)?))
+    }
 }
 
 /// Reads, and if need be downloads, the files of a model, and hashes them. Blocks.
 pub fn describe(source: &dyn ModelSource, wishes: &Wishes) -> anyhow::Result<(Manifest, Paths)> {
-    let wished = wishes.capability.as_ref().map(capability::find).transpose()?;
-    let graph_name = choose_graph(source, wishes)?;
-    let graph_path =
-        source.file(&graph_name)?.with_context(|| format!("{source} has no file {}", quoted(&graph_name)))?;
-    let graph = GraphFacts::read(&graph_path).with_context(|| format!("cannot use {graph_name} in {source}"))?;
-    let mut paths = external_weights(source, &graph_name, &graph)?;
-    ensure!(paths.insert(GRAPH_FILE.to_owned(), graph_path).is_none(), "a file of weights may not be named model.onnx");
-    let candidate = Candidate { source, graph, wishes };
-    let capability = wished.map_or_else(|| capability::detect(&candidate), Ok)?;
-    let options = capability.describe(&candidate, &mut paths)?;
+    let candidate = Candidate::read_graph(source, wishes)?;
+    let mut paths = candidate.graph_files()?;
+    let (capability, options) = candidate.options(&mut paths)?;
+    capability.check_files(&options, &paths)?;
     let mut files = BTreeMap::new();
     for (name, path) in &paths {
         let entry = || std::io::Result::Ok(FileEntry { digest: Digest::of_file(path)?, size: path.metadata()?.len() });
         files.insert(name.clone(), entry().with_context(|| format!("cannot read {}", path.display()))?);
     }
-    Ok((Manifest { format: STORED_FORMAT, capability: capability.name().parse()?, options, files }, paths))
+    Ok((
+        Manifest {
+            format: STORED_FORMAT,
+            capability: capability.name().parse()?,
+            options,
+            allow_tf32: wishes.allow_tf32,
+            files,
+        },
+        paths,
+    ))
 }
 
 fn choose_graph(source: &dyn ModelSource, wishes: &Wishes) -> anyhow::Result<String> {
@@ -67,16 +117,4 @@ fn choose_graph(source: &dyn ModelSource, wishes: &Wishes) -> anyhow::Result<Str
         (None, Some(file)) => bail!("{source} has no graph {}; it has {}", quoted(file), graphs.join(", ")),
         (None, None) => bail!("{source} has several graphs; choose one with --file: {}", graphs.join(", ")),
     }
-}
-
-fn external_weights(source: &dyn ModelSource, graph_name: &str, graph: &GraphFacts) -> anyhow::Result<Paths> {
-    let folder = &graph_name[..graph_name.rfind('/').map_or(0, |slash| slash + 1)];
-    let mut paths = Paths::new();
-    for location in &graph.external_files {
-        let name = location.trim_start_matches("./");
-        ensure!(is_contained(name), "{graph_name} keeps weights in {}, which is outside its folder", quoted(location));
-        let missing = || format!("{graph_name} keeps weights in {}, which is missing from {source}", quoted(name));
-        paths.insert(format!("{GRAPH_FOLDER}/{name}"), source.file(&format!("{folder}{name}"))?.with_context(missing)?);
-    }
-    Ok(paths)
 }

@@ -3,9 +3,11 @@
 
 pub mod capability;
 pub mod describe;
+mod device;
 mod engine;
 pub mod onnx;
 mod session;
+mod trial;
 
 use anyhow::bail;
 use ortyard_shared::frames::{FromRunner, ToRunner};
@@ -19,16 +21,23 @@ pub fn serve() -> anyhow::Result<()> {
     #[cfg(target_os = "linux")]
     let _ = std::fs::write("/proc/self/comm", "ortyard-runner");
     let mut link = Link::to_parent()?;
-    let loaded = match link.orders.next()? {
-        Some((ToRunner::Probe(library), _)) => session::open_library(&library).map(|_| None),
+    let (mut engine, first) = (None, link.orders.next()?);
+    let version = match first {
+        Some((ToRunner::Inspect(library), _)) => device::library_version(&library),
+        Some((ToRunner::Trial(runtime), _)) => {
+            device::library_version(&runtime.library).and_then(|version| trial::run(&runtime).map(|()| version))
+        }
         Some((ToRunner::Load(order), manifest)) => {
             let manifest: Manifest = serde_json::from_slice(&manifest)?;
             let _span = tracing::debug_span!("load", capability = %manifest.capability).entered();
-            capability::find(&manifest.capability).and_then(|capability| capability.load(&manifest, &order)).map(Some)
+            capability::find(&manifest.capability).and_then(|capability| {
+                engine = Some(capability.load(&manifest, &order)?);
+                device::library_version(&order.runtime.library)
+            })
         }
         _ => bail!("a runner is started by a worker"),
     };
-    link.outbox.send(&FromRunner::Loaded(loaded.as_ref().map(drop).map_err(Clone::clone)), &[]);
+    link.outbox.send(&FromRunner::Loaded(version), &[]);
     link.outbox.flush();
-    loaded.ok().flatten().map_or(Ok(()), |engine| engine(link))
+    engine.map_or_else(|| engine::exit_now(0), |serve| serve(link))
 }

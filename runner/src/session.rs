@@ -1,19 +1,18 @@
 //! A model in ONNX Runtime, shared by all the slots of a runner.
 
 use std::ffi::CString;
-use std::path::Path;
 use std::ptr::{self, NonNull};
+use std::sync::Mutex;
 
 use ort::AsPointer;
-use ort::environment::EnvironmentBuilder;
-use ort::logging::LogLevel;
 use ort::memory::Allocator;
-use ort::session::builder::AutoDevicePolicy;
 use ort::value::{DynTensor, DynValue, DynValueTypeMarker, TensorElementType, ValueType};
+use ortyard_shared::Failure;
 use ortyard_shared::capability::tensor::{Datatype, Elements, Tensor};
-use ortyard_shared::frames::LoadOrder;
+use ortyard_shared::frames::{LoadOrder, Runtime};
 use ortyard_shared::manifest::GRAPH_FILE;
-use ortyard_shared::{Code, Failure};
+
+use crate::device::{self, Tuning};
 
 const ELEMENT_TYPES: [(Datatype, TensorElementType); 14] = [
     (Datatype::Bool, TensorElementType::Bool),
@@ -32,48 +31,39 @@ const ELEMENT_TYPES: [(Datatype, TensorElementType); 14] = [
     (Datatype::Bytes, TensorElementType::String),
 ];
 
-pub fn open_library(path: &Path) -> Result<EnvironmentBuilder, Failure> {
-    ort::init_from(path).map_err(|error| {
-        let message = format!(
-            "the worker cannot load ONNX Runtime: {error}; ORT_DYLIB_PATH may name version 1.{} or later",
-            ort::MINOR_VERSION
-        );
-        Failure::new(Code::Unavailable, message)
-    })
+pub struct Session {
+    session: ort::session::Session,
+    /// Makes runs on a card take turns: only the CPU provider is known to bear concurrent ones.
+    card: Option<Mutex<()>>,
 }
 
-pub struct Session(ort::session::Session);
-
 impl Session {
-    pub fn load(order: &LoadOrder) -> Result<Self, Failure> {
-        let runtime = open_library(&order.library)?;
-        let load = || -> ort::Result<ort::session::Session> {
-            let environment = runtime.with_telemetry(false).build()?;
-            // Errors come back from each call, and go to the job that caused them.
-            environment.set_log_level(LogLevel::Fatal);
-            ort::session::Session::builder(&environment)?
-                .with_log_level(LogLevel::Fatal)?
-                .with_auto_device(AutoDevicePolicy::PreferCPU)?
-                // Each slot works on its own run, and all share the cores that have no slot.
-                .with_intra_threads(order.cores.saturating_sub(order.slots) + 1)?
-                .with_intra_op_spinning(false)?
-                // A pattern is kept for every shape ever seen.
-                .with_memory_pattern(false)?
-                .commit_from_file(order.folder.join(GRAPH_FILE))
-        };
-        load().map(Self).map_err(|error| {
-            let out_of_memory = ["bad_alloc", "Failed to allocate"].iter().any(|words| error.message().contains(words));
-            let code = if out_of_memory { Code::Unavailable } else { Code::ModelFailed };
-            Failure::new(code, format!("ONNX Runtime cannot load the model: {error}"))
-        })
+    pub fn load(order: &LoadOrder, allow_tf32: bool) -> Result<Self, Failure> {
+        // Each slot works on its own run, and on the CPU all share the cores that have no slot.
+        let spare_cores = if order.runtime.cuda.is_some() { 0 } else { order.cores.saturating_sub(order.slots) };
+        let tuning = Tuning { threads: spare_cores + 1, allow_tf32, arena_bytes: order.arena_bytes };
+        Self::new(
+            &order.runtime,
+            device::builder(&order.runtime, &tuning)?.commit_from_file(order.folder.join(GRAPH_FILE)),
+        )
+    }
+
+    pub fn of_bytes(runtime: &Runtime, graph: &[u8]) -> Result<Self, Failure> {
+        let tuning = Tuning { threads: 1, allow_tf32: false, arena_bytes: None };
+        Self::new(runtime, device::builder(runtime, &tuning)?.commit_from_memory(graph))
+    }
+
+    fn new(runtime: &Runtime, loaded: ort::Result<ort::session::Session>) -> Result<Self, Failure> {
+        let on_card = runtime.cuda.is_some();
+        let session = loaded.map_err(|error| device::blame_load(&error, on_card))?;
+        device::check_placement(&session, on_card)?;
+        Ok(Self { session, card: on_card.then(Mutex::default) })
     }
 
     /// Returns the named outputs in order. A sequence becomes several tensors.
     pub fn run(&self, inputs: &[Tensor], outputs: &[&str]) -> Result<Vec<Tensor>, Failure> {
-        self.try_run(inputs, outputs).map_err(|error| match error.code() {
-            ort::ErrorCode::InvalidArgument => Failure::invalid(format!("the model refused the input: {error}")),
-            _ => Failure::new(Code::ModelFailed, format!("the model failed on this input: {error}")),
-        })
+        let _turn = self.card.as_ref().map(Mutex::lock);
+        self.try_run(inputs, outputs).map_err(|error| device::blame(error.code(), error.message(), self.card.is_some()))
     }
 
     fn try_run(&self, inputs: &[Tensor], outputs: &[&str]) -> ort::Result<Vec<Tensor>> {
@@ -89,7 +79,7 @@ impl Session {
         // run, but ONNX Runtime allows concurrent runs of a session on its CPU provider.
         let results: Vec<Option<DynValue>> = unsafe {
             ort::Error::result_from_status((ort::api().Run)(
-                self.0.ptr().cast_mut(),
+                self.session.ptr().cast_mut(),
                 ptr::null(),
                 name_pointers.as_ptr(),
                 value_pointers.as_ptr(),

@@ -43,6 +43,12 @@ fn no_coordinator() -> Failure {
     )
 }
 
+impl From<Connection> for Client {
+    fn from(farm: Connection) -> Self {
+        Self { farm }
+    }
+}
+
 impl Client {
     pub async fn connect(settings: &ConnectSettings) -> anyhow::Result<Self> {
         Ok(Self { farm: Connection::open(settings, "client").await? })

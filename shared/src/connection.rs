@@ -1,12 +1,14 @@
 //! A connection to the NATS server of a farm.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use async_nats::jetstream::{self, message::StreamMessage, stream::LastRawMessageErrorKind};
-use async_nats::{ConnectOptions, Event, ServerAddr};
+use async_nats::{ConnectOptions, Event, ServerAddr, ServerError, ServerInfo};
 use semver::Version;
+use tokio::sync::watch;
 
 use crate::limits::ENVELOPE_BYTES;
 use crate::names::Names;
@@ -65,12 +67,30 @@ pub struct Connection {
     pub nats: async_nats::Client,
     pub jetstream: jetstream::Context,
     pub names: Names,
+    /// The subjects that the server has refused this connection.
+    pub denied: watch::Receiver<BTreeSet<String>>,
 }
 
 impl Connection {
     /// Connects, and refuses a server that ortyard cannot trust with jobs. `role` shows in the
     /// server's list of connections.
     pub async fn open(settings: &ConnectSettings, role: &'static str) -> anyhow::Result<Self> {
+        let connection = Self::open_any_version(settings, role).await?;
+        connection.check_version().map(|_| connection)
+    }
+
+    /// Returns the server's version.
+    pub fn check_version(&self) -> anyhow::Result<String> {
+        let ServerInfo { version, host, port, .. } = self.nats.server_info();
+        ensure!(
+            is_new_enough(&version),
+            "nats-server {version} at {host}:{port} is too old: ortyard needs {MIN_NATS_VERSION} or later"
+        );
+        Ok(version)
+    }
+
+    pub async fn open_any_version(settings: &ConnectSettings, role: &'static str) -> anyhow::Result<Self> {
+        let (denials, denied) = watch::channel(BTreeSet::new());
         let addresses: Vec<ServerAddr> = settings
             .server
             .split(',')
@@ -84,7 +104,10 @@ impl Connection {
             .await?
             .name(format!("ortyard-{role}"))
             .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(20) as u64))
-            .event_callback(move |event| async move { log_event(role, event) })
+            .event_callback(move |event| {
+                note_denial(&denials, &event);
+                async move { log_event(role, event) }
+            })
             .connect(addresses)
             .await
             .map_err(|error| {
@@ -92,14 +115,8 @@ impl Connection {
                     "cannot connect to NATS at {shown}: {error}; start a farm with `ortyard up`, or set --server"
                 )
             })?;
-        let server = nats.server_info();
-        ensure!(
-            is_new_enough(&server.version),
-            "nats-server {} at {shown} is too old: ortyard needs {MIN_NATS_VERSION} or later",
-            server.version
-        );
         let jetstream = jetstream::ContextBuilder::new().timeout(Duration::from_secs(10)).build(nats.clone());
-        Ok(Self { nats, jetstream, names: Names::new(settings.prefix.clone()) })
+        Ok(Self { nats, jetstream, names: Names::new(settings.prefix.clone()), denied })
     }
 
     /// The largest input or output that travels inside a message.
@@ -145,6 +162,16 @@ impl Connection {
 /// Whether ortyard runs on this version of nats-server, written as `2.15.3` or `v2.15.3`.
 pub fn is_new_enough(version: &str) -> bool {
     Version::parse(version.trim_start_matches('v')).is_ok_and(|version| version >= MIN_NATS_VERSION)
+}
+
+fn note_denial(denials: &watch::Sender<BTreeSet<String>>, event: &Event) {
+    const MOST_KEPT: usize = 64;
+    if let Event::ServerError(ServerError::Other(message)) = event
+        && let Some(subject) =
+            message.split('"').nth(1).filter(|_| message.to_ascii_lowercase().contains("permissions violation"))
+    {
+        denials.send_if_modified(|denied| denied.len() < MOST_KEPT && denied.insert(subject.to_owned()));
+    }
 }
 
 fn log_event(role: &str, event: Event) {

@@ -19,8 +19,10 @@ pub type Ticket = u64;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToRunner {
-    /// The only order: say whether this ONNX Runtime library loads.
-    Probe(PathBuf),
+    /// The only order: give the version of this ONNX Runtime library.
+    Inspect(PathBuf),
+    /// The only order: run a built-in graph.
+    Trial(Runtime),
     /// The first order. The payload is the manifest.
     Load(LoadOrder),
     /// The payload is the input.
@@ -30,9 +32,26 @@ pub enum ToRunner {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LoadOrder {
+pub struct Runtime {
     /// The ONNX Runtime library.
     pub library: PathBuf,
+    pub cuda: Option<Cuda>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cuda {
+    pub card_uuid: String,
+    /// CUDA's libraries, in the order to load them.
+    pub preload: Vec<PathBuf>,
+    /// Where those libraries find the ones that they load by name.
+    pub search_first: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LoadOrder {
+    pub runtime: Runtime,
+    /// The most to allocate on the card.
+    pub arena_bytes: Option<u64>,
     /// Holds the manifest's files.
     pub folder: PathBuf,
     pub slots: usize,
@@ -51,7 +70,8 @@ pub struct JobOrder {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromRunner {
-    Loaded(Result<(), Failure>),
+    /// The answer to the first order, with ONNX Runtime's version.
+    Loaded(Result<String, Failure>),
     BusySlots(usize),
     Job(Ticket, JobEvent),
 }

@@ -53,6 +53,10 @@ keywords!(
     FlavourWish, "flavour", { #[default] Any = "any", Gpu = "gpu", Cpu = "cpu", Cuda12 = "cuda12", Cuda13 = "cuda13" }
 );
 
+impl Flavour {
+    pub const ALL: [Self; 3] = [Self::Cpu, Self::Cuda12, Self::Cuda13];
+}
+
 impl Way {
     pub(crate) fn token(self) -> &'static str {
         match self {

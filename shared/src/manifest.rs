@@ -19,6 +19,9 @@ pub struct Manifest {
     pub capability: Name,
     /// Whatever else decides the answers. Only the capability knows its shape.
     pub options: serde_json::Value,
+    /// Lets a GPU multiply with 10 bits of precision in place of 23.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_tf32: bool,
     pub files: BTreeMap<String, FileEntry>,
 }
 
@@ -36,6 +39,11 @@ impl Manifest {
 
     pub fn digest(&self) -> Digest {
         Digest::of(&self.encode())
+    }
+
+    /// Each file's name and size.
+    pub fn sizes(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.files.iter().map(|(name, file)| (name.as_str(), file.size))
     }
 
     pub fn size(&self) -> u64 {
@@ -88,6 +96,7 @@ pub struct ModelInfo {
     pub source: Option<String>,
     pub size: u64,
     pub options: serde_json::Value,
+    pub allow_tf32: bool,
 }
 
 impl ModelInfo {
@@ -100,6 +109,7 @@ impl ModelInfo {
             source: record.source.clone(),
             size: manifest.size(),
             options: manifest.options.clone(),
+            allow_tf32: manifest.allow_tf32,
         }
     }
 }

@@ -2,9 +2,11 @@
 
 mod bench;
 mod coordinator;
+mod doctor;
 mod job;
 mod model;
 mod run;
+mod runtime;
 mod status;
 mod submit;
 mod up;
@@ -34,6 +36,11 @@ pub enum Command {
     Coordinator(coordinator::CoordinatorFlags),
     /// Start a worker on any NATS server
     Worker(WorkerFlags),
+    /// Check this machine, the farm and a model, and change nothing
+    Doctor(doctor::Doctor),
+    /// Install, list and bundle builds of ONNX Runtime
+    #[command(subcommand)]
+    Runtime(runtime::Runtime),
     /// Measure a model's throughput and latency through NATS
     Bench(bench::Bench),
     /// The child process of a worker
@@ -45,13 +52,17 @@ impl Command {
     pub fn log_level(&self) -> &'static str {
         match self {
             Self::Up(_) | Self::Coordinator(_) | Self::Worker(_) | Self::Runner => "info",
+            // It reports what the others would log.
+            Self::Doctor(_) => "off",
             _ => "warn,ortyard_provision=info,ortyard_provision::nats_process=warn",
         }
     }
 
     pub fn execute(self, global: &Global) -> anyhow::Result<()> {
-        if let Self::Runner = self {
-            return ortyard_runner::serve();
+        match self {
+            Self::Runner => return ortyard_runner::serve(),
+            Self::Runtime(runtime) => return runtime.execute(global),
+            _ => {}
         }
         // One thread: this process only moves bytes, and the cores belong to the runners.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -65,8 +76,9 @@ impl Command {
                 Self::Up(up) => up.execute(global).await,
                 Self::Coordinator(flags) => coordinator::execute(global, flags).await,
                 Self::Worker(flags) => worker::execute(global, flags).await,
+                Self::Doctor(doctor) => doctor.execute(global).await,
                 Self::Bench(bench) => bench.execute(global).await,
-                Self::Runner => unreachable!("it needs no runtime"),
+                Self::Runner | Self::Runtime(_) => unreachable!("they only block"),
             }
         });
         // An interrupted download need not be waited for.

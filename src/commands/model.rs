@@ -119,6 +119,7 @@ fn show(global: &Global, model: &ModelInfo) -> anyhow::Result<()> {
         ["size".to_owned(), HumanBytes(model.size).to_string()],
     ];
     rows.extend(model.source.iter().map(|source| ["source".to_owned(), source.clone()]));
+    rows.extend(model.allow_tf32.then(|| ["allow_tf32", "true"].map(String::from)));
     add_options(&mut rows, "", &model.options);
     print::table(None, rows)
 }

@@ -20,7 +20,7 @@ use crate::farm::{FarmSettings, with_farm};
 use crate::files::jobs::{FileJob, InputFiles, has_extension};
 use crate::files::output::Output;
 use crate::files::rows::Tally;
-use crate::flags::{Global, JobFlags, ModelFlags, WorkerFlags};
+use crate::flags::{Global, JobFlags, ModelFlags};
 use crate::signals::Signals;
 
 /// Enough that no slot waits for the next job.
@@ -77,8 +77,9 @@ impl Run {
             .await?;
         let (jobs, scratch) =
             (self.inputs.jobs(&model.info())?, tempfile::Builder::new().prefix("ortyard-").tempdir()?);
-        let (prefix, data, worker) = (global.prefix.clone(), scratch.path().join("data"), Some(WorkerFlags::default()));
-        let settings = FarmSettings { prefix, port: 0, http_port: None, data, worker, private: true };
+        let (prefix, data, worker) = (global.prefix.clone(), scratch.path().join("data"), Some(self.job.own_worker()));
+        let settings =
+            FarmSettings { prefix, sources: global.sources(), port: 0, http_port: None, data, worker, private: true };
         with_farm(settings, &signals, async |client, _| {
             signals
                 .unless_stopped(async { self.run_all(client, &model.store(client, false).await?, jobs, output).await })

@@ -30,6 +30,9 @@ pub async fn execute(global: &Global) -> anyhow::Result<()> {
             workers.iter().map(worker_row),
         )?,
     }
+    for (worker, problem) in workers.iter().filter_map(|worker| Some((&worker.id, worker.gpu_problem.as_ref()?))) {
+        print::line(format_args!("{worker} leaves a GPU unused: {}", print::plain(problem)))?;
+    }
     print::line("")?;
     match queues.is_empty() {
         true => print::line("no job is waiting"),
@@ -43,7 +46,7 @@ fn worker_row(worker: &Advert) -> [String; 7] {
     [
         worker.id.to_string(),
         worker.state.to_string(),
-        worker.flavour.to_string(),
+        worker.cards.iter().fold(worker.flavour.to_string(), |shown, card| format!("{shown} on {card}")),
         worker.pool.as_ref().map_or("-", |pool| pool.as_str()).to_owned(),
         format!("{}/{}", worker.slots.free, worker.slots.total),
         format!("{:.1}", worker.jobs_per_s),

@@ -37,6 +37,7 @@ impl Up {
         let signals = Signals::listen()?;
         let settings = FarmSettings {
             prefix: global.prefix.clone(),
+            sources: global.sources(),
             port: self.port,
             http_port: self.http_port,
             data: self.data_dir.map_or_else(|| anyhow::Ok(Home::from_environment()?.data()), Ok)?,

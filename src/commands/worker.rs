@@ -1,6 +1,10 @@
-use ortyard_provision::{Home, onnxruntime};
+use futures_util::future::{join_all, try_join_all};
+use ortyard_provision::Home;
+use ortyard_provision::choice::choose;
+use ortyard_provision::host::Host;
+use ortyard_provision::install::Sources;
 use ortyard_shared::connection::{ConnectSettings, Connection};
-use ortyard_worker::{Worker, WorkerSettings};
+use ortyard_worker::{Worker, WorkerSettings, device};
 
 use crate::flags::{Global, WorkerFlags};
 use crate::print;
@@ -8,17 +12,28 @@ use crate::signals::Signals;
 
 pub async fn execute(global: &Global, flags: WorkerFlags) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
-    let worker = signals.unless_stopped(start(global.connect_settings(), flags)).await?;
+    let workers = signals.unless_stopped(start(&global.connect_settings(), &flags, &global.sources())).await?;
     print::ready(global, "worker")?;
     signals.wait().await;
-    worker.drain(&signals.out_of_time).await;
+    drain(workers, &signals).await;
     Ok(())
 }
 
-pub async fn start(connect: ConnectSettings, WorkerFlags { slots, pool }: WorkerFlags) -> anyhow::Result<Worker> {
-    // Before any download, so that a wrong address is told at once.
-    let farm = Connection::open(&connect, "worker").await?;
+/// Starts one worker on the CPU, or one on each card.
+pub async fn start(connect: &ConnectSettings, flags: &WorkerFlags, sources: &Sources) -> anyhow::Result<Vec<Worker>> {
     let home = Home::from_environment()?;
-    let (library, home) = tokio::task::spawn_blocking(move || (onnxruntime::locate(&home), home)).await?;
-    Worker::start(farm, WorkerSettings { home, library: library?, slots, pool }).await
+    let host = Host::probe(&home);
+    // A flavour that cannot work and a wrong address are told before any download.
+    choose(&host, &flags.wish()).map_err(anyhow::Error::msg)?;
+    Connection::open(connect, "worker").await?.close().await;
+    let devices = device::set_up(&home, &host, flags.wish(), sources).await?;
+    try_join_all(devices.into_iter().map(async |device| {
+        let settings = WorkerSettings { home: home.clone(), device, slots: flags.slots, pool: flags.pool.clone() };
+        Worker::start(Connection::open(connect, "worker").await?, settings).await
+    }))
+    .await
+}
+
+pub async fn drain(workers: Vec<Worker>, signals: &Signals) {
+    join_all(workers.into_iter().map(|worker| worker.drain(&signals.out_of_time))).await;
 }

@@ -97,7 +97,7 @@ const WORDS: [(&str, [f32; 2]); 7] = [
     ("nan", [f32::NAN, 0.0]),
 ];
 
-fn toy_graph(pools_itself: bool) -> Model {
+pub fn toy_graph(pools_itself: bool) -> Model {
     let inputs = ["input_ids", "attention_mask"].map(|name| value(name, Int64, &[-1, -1])).into();
     let mut nodes = vec![node("Gather", &["table", "input_ids"], "last_hidden_state")];
     let mut outputs = vec![value("last_hidden_state", Fp32, &[-1, -1, 2])];

@@ -5,10 +5,13 @@ mod harness;
 
 mod cli;
 mod crashes;
+mod doctor;
 mod embed;
+mod flavours;
 mod models;
 mod protocol;
 mod queue;
+mod runtime;
 mod servers;
 mod sizes;
 mod tensor;

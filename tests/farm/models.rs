@@ -4,11 +4,12 @@ use ortyard_runner::onnx::proto::{Entry, Model};
 
 use crate::harness::*;
 
-fn with_weights_in(location: &str) -> Vec<u8> {
+pub fn with_weights_in(location: &str) -> Vec<u8> {
     let mut model: Model = graphs::double();
     let factor = &mut model.graph.as_mut().unwrap().initializer[0];
     (factor.raw_data, factor.data_location) = (Default::default(), 1);
     factor.external_data.push(Entry { key: "location".into(), value: location.into() });
+    factor.external_data.push(Entry { key: "length".into(), value: "4".into() });
     graphs::encode(&model)
 }
 

@@ -37,11 +37,9 @@ async fn up_is_safe_by_default_and_leaves_no_process() {
 #[tokio::test]
 async fn roles_run_apart_with_credentials_and_a_prefix() {
     let folder = tempfile::tempdir().unwrap();
-    let program = tokio::task::spawn_blocking(|| {
-        ortyard_provision::nats_server::locate(&ortyard_provision::Home::at(process::home()))
-    });
+    let program = tokio::task::spawn_blocking(process::nats_server);
     let settings = NatsSettings {
-        program: program.await.unwrap().unwrap(),
+        program: program.await.unwrap(),
         port: 0,
         data: folder.path().join("data"),
         private_token: Some("secret".into()),

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use futures_util::StreamExt;
+use ortyard_provision::host::{cards, memory};
 use ortyard_shared::VERSION;
 use ortyard_shared::advert::{Advert, Slots, WorkerState};
 use ortyard_shared::limits::HEARTBEAT;
@@ -47,7 +48,12 @@ pub async fn advertise(state: &State, worker_state: WorkerState) {
         pid: std::process::id(),
         version: VERSION.to_owned(),
         state: worker_state,
-        flavour: state.flavour,
+        flavour: state.device.flavour,
+        flavour_reason: state.device.reason.clone(),
+        gpu_problem: state.device.gpu_problem.clone(),
+        runtime_version: state.device.runtime_version.clone(),
+        cards: state.device.card.iter().map(cards::refreshed).collect(),
+        memory_free: memory::free_ram(),
         pool: state.pool.clone(),
         slots: Slots { total: state.slots, free: state.slots.saturating_sub(busy) },
         models: runners.iter().map(|runner| runner.model.clone()).collect(),

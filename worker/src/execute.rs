@@ -75,7 +75,7 @@ pub async fn execute(
     let mut result = JobResult {
         attempts: Some(attempts),
         worker: Some(state.id.clone()),
-        flavour: Some(state.flavour),
+        flavour: Some(state.device.flavour),
         timings: Some(Timings { queue_ms: millis(queue_time), load_ms: millis(load_time), run_ms: millis(run_time) }),
         ..JobResult::ended(lane, spec, output.as_ref().err().cloned())
     };

@@ -4,6 +4,7 @@
 mod adverts;
 mod capacity;
 mod delivery;
+pub mod device;
 mod execute;
 mod model_files;
 mod puller;
@@ -11,7 +12,6 @@ mod reports;
 mod runner;
 mod runners;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -20,7 +20,7 @@ use ortyard_shared::Name;
 use ortyard_shared::advert::WorkerState;
 use ortyard_shared::connection::Connection;
 use ortyard_shared::job_store::JobStore;
-use ortyard_shared::lane::Flavour;
+
 use ortyard_shared::limits::{HEARTBEAT, MAX_BLOB_BYTES};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -29,9 +29,8 @@ use tokio_util::task::TaskTracker;
 
 pub struct WorkerSettings {
     pub home: Home,
-    /// The ONNX Runtime library.
-    pub library: PathBuf,
-    /// `None` is one for each core.
+    pub device: device::Device,
+    /// `None` is what suits the device.
     pub slots: Option<usize>,
     pub pool: Option<Name>,
 }
@@ -40,7 +39,7 @@ pub struct WorkerSettings {
 struct State {
     id: Name,
     host: String,
-    flavour: Flavour,
+    device: device::Device,
     pool: Option<Name>,
     slots: usize,
     farm: Connection,
@@ -66,20 +65,18 @@ impl Worker {
     /// Returns once the worker has advertised itself. Call it on the main thread: runners die with
     /// the thread that started them.
     pub async fn start(farm: Connection, settings: WorkerSettings) -> anyhow::Result<Self> {
-        runner::probe(&settings.library).await?;
-        // This follows the process's CPU affinity and cgroup quota, which ONNX Runtime does not.
-        let cores = std::thread::available_parallelism()?.get();
-        let (slots, host) =
-            (settings.slots.unwrap_or(cores), gethostname::gethostname().to_string_lossy().into_owned());
+        let WorkerSettings { home, device, slots, pool } = settings;
+        let slots = slots.unwrap_or_else(|| device::default_slots(device.card.as_ref()));
+        let host = gethostname::gethostname().to_string_lossy().into_owned();
         let (reports, to_send) = reports::Reports::new();
         let state = Arc::new(State {
             id: Name::unique(&host),
             host,
-            flavour: Flavour::Cpu,
-            pool: settings.pool,
+            device: device.clone(),
+            pool,
             slots,
             jobs: JobStore::start(&farm),
-            runners: runners::Runners::new(&farm, settings.home, settings.library, slots, cores),
+            runners: runners::Runners::new(&farm, home, device, slots),
             reports,
             blob_room: Semaphore::new(MAX_BLOB_BYTES),
             jobs_done: AtomicU64::new(0),
@@ -96,7 +93,7 @@ impl Worker {
         chores.spawn(adverts::keep_advertising(state.clone()).await?);
         adverts::advertise(&state, WorkerState::Ready).await;
         state.farm.round_trip().await?;
-        tracing::info!(id = %state.id, flavour = %state.flavour, slots, "worker started");
+        tracing::info!(id = %state.id, flavour = %state.device.flavour, card = state.device.card.as_ref().map(|card| card.index), slots, "worker started");
         Ok(Self { state, chores })
     }
 

@@ -94,7 +94,7 @@ impl Puller {
     fn note(&mut self, announcement: &[u8]) {
         match serde_json::from_slice(announcement) {
             Ok(Announcement { lane, consumer })
-                if lane.placement.admits(self.state.flavour, self.state.pool.as_ref()) =>
+                if lane.placement.admits(self.state.device.flavour, self.state.pool.as_ref()) =>
             {
                 self.watch(&consumer, lane).announced = true;
             }

@@ -1,17 +1,18 @@
 //! One runner process, and the worker's end of its pipes.
 
 use std::collections::HashMap;
-use std::io;
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
+use std::{env, io};
 
 use bytes::{Bytes, BytesMut};
 use ortyard_provision::child::tie_to_parent;
-use ortyard_provision::onnxruntime::NO_TELEMETRY_VARIABLE;
-use ortyard_shared::frames::{self, FromRunner, JobEvent, JobOrder, Ticket, ToRunner};
+use ortyard_provision::host::libraries::SEARCH_VARIABLE;
+use ortyard_provision::install::onnxruntime::NO_TELEMETRY_VARIABLE;
+use ortyard_shared::frames::{self, FromRunner, JobEvent, JobOrder, LoadOrder, Ticket, ToRunner};
 use ortyard_shared::job::JobSpec;
 use ortyard_shared::limits::MAX_LOAD_TIME;
 use ortyard_shared::{Code, Failure};
@@ -35,26 +36,36 @@ pub struct Runner {
     ending: OnceLock<String>,
 }
 
-/// Fails unless a runner can load this ONNX Runtime library.
-pub async fn probe(library: &Path) -> anyhow::Result<()> {
-    Runner::start(ToRunner::Probe(library.to_owned()), Bytes::new()).await?.stop().await;
-    Ok(())
-}
-
-fn spawn() -> io::Result<Child> {
-    let program = std::env::current_exe()?;
+fn spawn(first: &ToRunner) -> io::Result<Child> {
+    let program = env::current_exe()?;
     // This is the running version even after an upgrade has replaced the file.
     let mut command = Command::new(if cfg!(target_os = "linux") { Path::new("/proc/self/exe") } else { &program });
     #[cfg(unix)]
     command.arg0(&program);
+    if let ToRunner::Trial(runtime) | ToRunner::Load(LoadOrder { runtime, .. }) = first
+        && let Some(cuda) = &runtime.cuda
+    {
+        // By its UUID, because CUDA and NVML number cards differently.
+        command.env("CUDA_VISIBLE_DEVICES", &cuda.card_uuid);
+        let inherited = env::var_os(SEARCH_VARIABLE);
+        let folders = cuda.search_first.iter().cloned().chain(inherited.iter().flat_map(env::split_paths));
+        command.env(SEARCH_VARIABLE, env::join_paths(folders).map_err(io::Error::other)?);
+    }
     tie_to_parent(command.arg("runner").env(NO_TELEMETRY_VARIABLE, "1").stdin(Stdio::piped()).stdout(Stdio::piped()));
     command.spawn()
 }
 
 impl Runner {
+    /// Starts a runner for one order, and returns ONNX Runtime's version.
+    pub async fn ask(order: ToRunner) -> Result<String, Failure> {
+        let (runner, version) = Self::start(order, Bytes::new()).await?;
+        runner.stop().await;
+        Ok(version)
+    }
+
     /// Starts a runner, and waits until it has carried out its `first` order.
-    pub async fn start(first: ToRunner, payload: Bytes) -> Result<Arc<Self>, Failure> {
-        let child = spawn().map_err(|error| Failure::unavailable("start a runner", error))?;
+    pub async fn start(first: ToRunner, payload: Bytes) -> Result<(Arc<Self>, String), Failure> {
+        let child = spawn(&first).map_err(|error| Failure::unavailable("start a runner", error))?;
         let (orders, to_write) = mpsc::unbounded_channel();
         let runner = Arc::new(Self {
             pid: child.id().unwrap_or_default(),
@@ -75,22 +86,24 @@ impl Runner {
             .map_err(|_| Failure::unavailable("load the model", format!("a runner took over {MAX_LOAD_TIME:?}")))?;
         let Ok(outcome) = outcome else {
             runner.gone.cancelled().await;
-            let message =
-                format!("the runner died while loading ({}); check the model and the worker's memory", runner.ending());
+            let message = format!(
+                "the runner died while loading ({}); check the model, the runtime and the worker's memory",
+                runner.ending()
+            );
             // A kill comes from outside, usually for want of memory, and says nothing about the model.
             let code = if runner.ending().contains("SIGKILL") { Code::Unavailable } else { Code::RunnerCrashed };
             return Err(Failure::new(code, message));
         };
-        outcome?;
+        let version = outcome?;
         unless_loaded.disarm();
-        Ok(runner)
+        Ok((runner, version))
     }
 
     async fn supervise(
         self: Arc<Self>,
         mut child: Child,
         orders: UnboundedReceiver<(ToRunner, Bytes)>,
-        loaded: oneshot::Sender<Result<(), Failure>>,
+        loaded: oneshot::Sender<Result<String, Failure>>,
     ) {
         let writer = tokio::spawn(write_orders(child.stdin.take().expect("stdin is piped"), orders));
         let read = self
@@ -115,7 +128,7 @@ impl Runner {
     async fn read_events(
         &self,
         mut stdout: ChildStdout,
-        loaded: oneshot::Sender<Result<(), Failure>>,
+        loaded: oneshot::Sender<Result<String, Failure>>,
     ) -> io::Result<()> {
         let (mut buffer, mut loaded) = (BytesMut::new(), Some(loaded));
         loop {

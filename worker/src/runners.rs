@@ -1,20 +1,24 @@
 //! A runner for each model in use: started on demand, and stopped when idle.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ortyard_provision::Home;
+use ortyard_provision::plan::{Free, Plan};
 use ortyard_shared::advert::RunnerInfo;
 use ortyard_shared::connection::Connection;
 use ortyard_shared::frames::{LoadOrder, ToRunner};
 use ortyard_shared::lane::Lane;
 use ortyard_shared::limits::MAX_CRASHES;
+use ortyard_shared::manifest::Manifest;
 use ortyard_shared::model_store::ModelStore;
 use ortyard_shared::{Code, Digest, Failure, Name};
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 
+use crate::device::{self, Device};
 use crate::runner::Runner;
 use crate::{State, model_files};
 
@@ -22,18 +26,21 @@ const UNLOAD_AFTER: Duration = Duration::from_secs(300);
 /// Jobs that come this soon after a failed load get its error, without another load.
 const FAILURE_STANDS: Duration = Duration::from_secs(2);
 
+/// Models are placed one at a time, so that two never count on the same free memory.
+static PLACING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 pub struct Runners {
     store: ModelStore,
     home: Home,
-    library: PathBuf,
+    device: Device,
     slots: usize,
-    cores: usize,
     models: Mutex<HashMap<Digest, (Arc<Model>, Instant)>>,
 }
 
 pub struct Model {
     name: Name,
     digest: Digest,
+    slots: AtomicUsize,
     turns: Arc<RwLock<()>>,
     runner: Mutex<Option<Arc<Runner>>>,
     loading: tokio::sync::Mutex<()>,
@@ -53,6 +60,13 @@ impl Model {
         if alone { Turn::Alone(turns.write_owned().await) } else { Turn::Shared(turns.read_owned().await) }
     }
 
+    async fn unload(&self, why: &str) {
+        if let Some(runner) = self.live_runner() {
+            tracing::info!(model = %self.name, why, "unloading a model");
+            runner.stop().await;
+        }
+    }
+
     fn standing_failure(&self) -> Option<Failure> {
         let last = self.last_failure.lock().unwrap();
         last.as_ref().filter(|(failed, _)| failed.elapsed() < FAILURE_STANDS).map(|(_, failure)| failure.clone())
@@ -63,9 +77,14 @@ impl Model {
     }
 }
 
+/// Each job holds its model for as long as it is here.
+fn is_in_use(model: &Arc<Model>) -> bool {
+    Arc::strong_count(model) > 1
+}
+
 impl Runners {
-    pub fn new(farm: &Connection, home: Home, library: PathBuf, slots: usize, cores: usize) -> Self {
-        Self { store: ModelStore::new(farm), home, library, slots, cores, models: Mutex::default() }
+    pub fn new(farm: &Connection, home: Home, device: Device, slots: usize) -> Self {
+        Self { store: ModelStore::new(farm), home, device, slots, models: Mutex::default() }
     }
 
     pub fn model(&self, lane: &Lane) -> Arc<Model> {
@@ -75,6 +94,7 @@ impl Runners {
                 Arc::new(Model {
                     name,
                     digest,
+                    slots: AtomicUsize::new(0),
                     turns: Arc::default(),
                     runner: Mutex::default(),
                     loading: Default::default(),
@@ -118,17 +138,59 @@ impl Runners {
     async fn load(&self, model: &Model) -> Result<Arc<Runner>, Failure> {
         let began = Instant::now();
         let manifest = self.store.manifest(&model.digest).await?;
-        let folder = model_files::fetch(&self.store, self.home.models().join(model.digest.hex()), &manifest).await?;
-        let order = LoadOrder { library: self.library.clone(), folder, slots: self.slots, cores: self.cores };
+        let folder = self.home.models().join(model.digest.hex());
+        // Before the fetch too, which a model that cannot be placed is not worth.
+        self.place(&manifest, folder.is_dir()).await?;
+        let folder = model_files::fetch(&self.store, folder, &manifest).await?;
+        let _placing = PLACING.lock().await;
+        let plan = self.place(&manifest, true).await?;
+        model.slots.store(plan.slots_fit, Relaxed);
+        let runtime = self.device.runtime.clone();
+        let order = LoadOrder {
+            runtime,
+            arena_bytes: plan.arena_bytes(),
+            folder,
+            slots: plan.slots_fit,
+            cores: device::cores(),
+        };
         let mut crashes = 0;
         let runner = loop {
             match Runner::start(ToRunner::Load(order.clone()), manifest.encode().into()).await {
                 Err(failure) if failure.code == Code::RunnerCrashed && crashes + 1 < MAX_CRASHES => crashes += 1,
-                started => break started?,
+                started => break started?.0,
             }
         };
-        tracing::info!(model = %model.name, digest = model.digest.short(), pid = runner.pid, ms = began.elapsed().as_millis(), "model loaded");
+        tracing::info!(model = %model.name, digest = model.digest.short(), pid = runner.pid, slots = plan.slots_fit, ms = began.elapsed().as_millis(), "model loaded");
         Ok(runner)
+    }
+
+    /// Unloads models that have no job, longest unused first, until at least one slot of this one fits.
+    async fn place(&self, manifest: &Manifest, cached: bool) -> Result<Plan, Failure> {
+        loop {
+            let plan = Plan::new(
+                manifest.sizes().collect(),
+                cached,
+                self.slots,
+                Free::now(&self.home, self.device.card.as_ref()),
+            );
+            let Some(shortage) = plan.shortage() else { return Ok(plan) };
+            let Some(model) =
+                (plan.disk.needed_bytes <= plan.disk.free_bytes).then(|| self.take_longest_unused()).flatten()
+            else {
+                return Err(Failure::new(
+                    Code::Unavailable,
+                    format!("the model does not fit on a worker ({shortage}); see `ortyard doctor`"),
+                ));
+            };
+            model.unload("to make room").await;
+        }
+    }
+
+    fn take_longest_unused(&self) -> Option<Arc<Model>> {
+        let mut models = self.models.lock().unwrap();
+        let unused = models.values().filter(|(model, _)| !is_in_use(model) && model.live_runner().is_some());
+        let digest = unused.min_by_key(|(_, last_used)| *last_used)?.0.digest.clone();
+        models.remove(&digest).map(|(model, _)| model)
     }
 
     fn live(&self) -> Vec<(Arc<Model>, Arc<Runner>)> {
@@ -145,6 +207,7 @@ impl Runners {
             model: model.name.clone(),
             digest: model.digest.clone(),
             pid: runner.pid,
+            slots: model.slots.load(Relaxed),
             busy_slots: runner.busy_slots(),
         };
         let mut runners: Vec<RunnerInfo> = self.live().into_iter().map(info).collect();
@@ -165,8 +228,7 @@ impl Runners {
     fn take_idle(&self) -> Vec<Arc<Model>> {
         let mut models = self.models.lock().unwrap();
         let idle = models.extract_if(|_, (model, last_used)| {
-            // Each job holds its model for as long as it is here.
-            if Arc::strong_count(model) > 1 {
+            if is_in_use(model) {
                 *last_used = Instant::now();
             }
             last_used.elapsed() > UNLOAD_AFTER
@@ -179,10 +241,7 @@ pub async fn unload_idle(state: Arc<State>) {
     loop {
         tokio::time::sleep(UNLOAD_AFTER / 10).await;
         for model in state.runners.take_idle() {
-            if let Some(runner) = model.live_runner() {
-                tracing::info!(model = %model.name, "unloading an idle model");
-                runner.stop().await;
-            }
+            model.unload("idle").await;
         }
     }
 }

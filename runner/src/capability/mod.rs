@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::describe::{Candidate, Paths};
-use crate::engine::{self, Link, Model};
+use crate::engine::{self, Batches, Link, Model};
 use crate::session::Session;
 
 /// In the order of detection. The last takes any model.
@@ -41,6 +41,10 @@ trait Capability: Model {
     fn recognises(candidate: &Candidate<'_>) -> anyhow::Result<bool>;
     /// Works out the options, and adds to `paths` what the model needs besides its graph.
     fn describe(candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<Self::Options>;
+    /// Fails if the files that `describe` added cannot be used.
+    fn check_files(_options: &Self::Options, _paths: &Paths) -> Result<(), Failure> {
+        Ok(())
+    }
     /// Refuses a bad input at admission, without the model.
     fn check(options: &Self::Options, input: Input<'_>) -> Result<(), Failure>;
     /// A small input for load tests.
@@ -57,6 +61,7 @@ pub trait AnyCapability {
     fn file_form(&self) -> FileForm;
     fn recognises(&self, candidate: &Candidate<'_>) -> anyhow::Result<bool>;
     fn describe(&self, candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<serde_json::Value>;
+    fn check_files(&self, options: &serde_json::Value, paths: &Paths) -> anyhow::Result<()>;
     fn input_check(&self, manifest: &Manifest) -> Result<InputCheck, Failure>;
     fn sample(&self, options: &serde_json::Value) -> anyhow::Result<Vec<u8>>;
     fn load(&self, manifest: &Manifest, order: &LoadOrder) -> Result<Loaded, Failure>;
@@ -81,6 +86,10 @@ impl<C: Capability> AnyCapability for Registered<C> {
         Ok(serde_json::to_value(C::describe(candidate, paths)?)?)
     }
 
+    fn check_files(&self, options: &serde_json::Value, paths: &Paths) -> anyhow::Result<()> {
+        Ok(C::check_files(&serde::Deserialize::deserialize(options)?, paths)?)
+    }
+
     fn input_check(&self, manifest: &Manifest) -> Result<InputCheck, Failure> {
         let options: C::Options = manifest.options()?;
         Ok(Box::new(move |input| C::check(&options, input)))
@@ -91,8 +100,9 @@ impl<C: Capability> AnyCapability for Registered<C> {
     }
 
     fn load(&self, manifest: &Manifest, order: &LoadOrder) -> Result<Loaded, Failure> {
-        let (model, slots) = (C::load(manifest.options()?, &order.folder, Session::load(order)?)?, order.slots);
-        Ok(Box::new(move |link| engine::serve(model, slots, link)))
+        let model = C::load(manifest.options()?, &order.folder, Session::load(order, manifest.allow_tf32)?)?;
+        let (batches, slots) = (Batches::warm_up(&model, order.runtime.cuda.is_some())?, order.slots);
+        Ok(Box::new(move |link| engine::serve(model, batches, slots, link)))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Runs the jobs of any model on a fixed number of slots. A free slot takes what is waiting at
 //! that moment, so batches form under load and no timer delays a job when there is none.
 
+mod batches;
 mod link;
 mod model;
 mod pool;
@@ -14,6 +15,7 @@ use bytes::Bytes;
 use ortyard_shared::capability::Input;
 use ortyard_shared::frames::{FromRunner, JobEvent, JobOrder, Ticket, ToRunner};
 
+pub use batches::Batches;
 pub use link::Link;
 use link::Outbox;
 pub use model::{Model, Outcome, Part};
@@ -26,6 +28,7 @@ const SPLIT_BYTES: usize = 64 << 10;
 
 struct Engine<M: Model> {
     model: M,
+    batches: Batches,
     outbox: Outbox,
     slots: usize,
     queue: Mutex<Queue<M>>,
@@ -44,11 +47,12 @@ struct Queue<M: Model> {
 struct Waiting<M: Model> {
     job: Arc<Progress<M>>,
     index: usize,
+    size: Size,
     piece: M::Piece,
 }
 
 /// Ends the process without running ONNX Runtime's destructors under the slots that still use it.
-fn exit_now(code: i32) -> ! {
+pub fn exit_now(code: i32) -> ! {
     unsafe extern "C" {
         safe fn _exit(code: i32) -> !;
     }
@@ -56,7 +60,12 @@ fn exit_now(code: i32) -> ! {
 }
 
 /// Serves orders until the worker is gone, and then ends the process.
-pub fn serve<M: Model>(model: M, slots: usize, Link { mut orders, outbox }: Link) -> anyhow::Result<()> {
+pub fn serve<M: Model>(
+    model: M,
+    batches: Batches,
+    slots: usize,
+    Link { mut orders, outbox }: Link,
+) -> anyhow::Result<()> {
     // A runner with a dead slot would hold its jobs for ever; a dead runner's jobs are run again.
     let print_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -70,7 +79,8 @@ pub fn serve<M: Model>(model: M, slots: usize, Link { mut orders, outbox }: Link
         idle_slots: 0,
         reported_busy: 0,
     };
-    let engine = Arc::new(Engine { model, outbox, slots, queue: Mutex::new(queue), work_arrived: Condvar::new() });
+    let engine =
+        Arc::new(Engine { model, batches, outbox, slots, queue: Mutex::new(queue), work_arrived: Condvar::new() });
     for slot in 0..slots {
         let engine = engine.clone();
         std::thread::Builder::new().name(format!("slot-{slot}")).stack_size(8 << 20).spawn(move || engine.work())?;
@@ -99,7 +109,9 @@ impl<M: Model> Engine<M> {
                     queue.unread.push_back((job, input));
                 }
                 ToRunner::Withdraw(ticket) => withdrawn.extend(queue.unstarted.take(&ticket)),
-                ToRunner::Load(_) | ToRunner::Probe(_) => unreachable!("a runner loads one model"),
+                ToRunner::Load(_) | ToRunner::Inspect(_) | ToRunner::Trial(_) => {
+                    unreachable!("a runner loads one model")
+                }
             }
         }
         if !withdrawn.is_empty() {
@@ -230,13 +242,13 @@ impl<M: Model> Engine<M> {
         }
         let mut queue = self.queue();
         for (rank, job, pieces) in split {
-            let waiting = |(size, index, piece)| (size, Waiting { job: job.clone(), index, piece });
+            let waiting = |(size, index, piece)| (size, Waiting { job: job.clone(), index, size, piece });
             queue.pieces.add(rank, pieces.into_iter().map(waiting));
         }
     }
 
     fn start_batch(&self, queue: &mut Queue<M>) -> Vec<Waiting<M>> {
-        let mut batch = queue.pieces.take_batch(self.model.budget(), queue.idle_slots);
+        let mut batch = queue.pieces.take_batch(self.batches.budget(), queue.idle_slots);
         let now = Instant::now();
         batch.retain(|Waiting { job, .. }| {
             if self.start(queue, job.ticket) {
@@ -248,18 +260,11 @@ impl<M: Model> Engine<M> {
     }
 
     fn run(&self, batch: Vec<Waiting<M>>) {
-        if batch.is_empty() {
-            return;
-        }
+        let Some(longest) = batch.iter().map(|waiting| waiting.size).max() else { return };
         let _span = tracing::debug_span!("batch", pieces = batch.len()).entered();
         let began = Instant::now();
         let pieces: Vec<&M::Piece> = batch.iter().map(|waiting| &waiting.piece).collect();
-        let answers: Vec<Outcome<M>> = match self.model.run(&pieces) {
-            Ok(answers) => answers.into_iter().map(Ok).collect(),
-            Err(failure) if pieces.len() == 1 => vec![Err(failure)],
-            // One bad job must not fail another.
-            Err(_) => pieces.iter().map(|piece| Ok(self.model.run(&[piece])?.remove(0))).collect(),
-        };
+        let answers = self.batches.run(&self.model, &pieces, longest);
         assert_eq!(answers.len(), batch.len());
         let share = began.elapsed() / batch.len() as u32;
         for (Waiting { job, index, .. }, answer) in batch.into_iter().zip(answers) {

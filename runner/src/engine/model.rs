@@ -13,11 +13,15 @@ pub trait Model: Sized + Send + Sync + 'static {
     type Piece: Send;
     type Answer: Send;
 
+    /// What suits a CPU. A cost of 0 runs each piece alone on any device.
     fn budget(&self) -> Budget;
+
+    /// A made-up piece of ordinary size, to warm up and to time batches with.
+    fn sample_piece(&self) -> Result<(Size, Self::Piece), Failure>;
 
     fn split(&self, input: Input<'_>) -> Result<(Self::Request, Vec<Part<Self>>), Failure>;
 
-    /// One answer for each piece. If a batch fails, each of its pieces is tried alone.
+    /// One answer for each piece. A batch that fails is tried again in halves.
     fn run(&self, pieces: &[&Self::Piece]) -> Result<Vec<Self::Answer>, Failure>;
 
     /// How many answers make a chunk, for a job of this many parts that is worth streaming.

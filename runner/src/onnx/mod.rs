@@ -3,7 +3,7 @@
 pub mod proto;
 mod rows;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -33,8 +33,8 @@ pub const ELEMENT_TYPES: [(Datatype, i32); 14] = [
 #[derive(Debug)]
 pub struct GraphFacts {
     pub signature: Signature,
-    /// The files of external weights, as the graph names them.
-    pub external_files: BTreeSet<String>,
+    /// The files of external weights, as the graph names them, each with the least size that it implies.
+    pub external_files: BTreeMap<String, u64>,
     /// The graph quantises with one scale for a whole batch, so batch-mates change each other's answers.
     pub shares_scales: bool,
     /// Each row of each output provably depends only on the same row of the inputs.
@@ -102,7 +102,7 @@ fn output_spec(output: &proto::ValueInfo) -> Option<TensorSpec> {
 /// Visits every node and tensor, however deep in subgraphs.
 #[derive(Default)]
 struct Survey {
-    external_files: BTreeSet<String>,
+    external_files: BTreeMap<String, u64>,
     shares_scales: bool,
 }
 
@@ -130,8 +130,12 @@ impl Survey {
     }
 
     fn tensor(&mut self, tensor: &proto::Tensor) {
-        let locations =
-            tensor.external_data.iter().filter(|entry| tensor.data_location == 1 && entry.key == "location");
-        self.external_files.extend(locations.map(|entry| entry.value.clone()));
+        let field =
+            |key: &str| tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
+        let number = |key: &str| field(key).and_then(|number| number.parse::<u64>().ok()).unwrap_or(0);
+        if let Some(location) = field("location").filter(|_| tensor.data_location == 1) {
+            let least = self.external_files.entry(location.to_owned()).or_default();
+            *least = number("offset").saturating_add(number("length")).max(*least);
+        }
     }
 }

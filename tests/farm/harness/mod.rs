@@ -1,4 +1,6 @@
+pub mod downloads;
 pub mod graphs;
+pub mod nvidia;
 pub mod process;
 
 use std::path::{Path, PathBuf};

@@ -20,6 +20,7 @@ pub fn ortyard() -> Command {
             command.env_remove(name);
         }
     }
+    command.env("ORTYARD_FLAVOUR", "cpu");
     command.env("ORTYARD_HOME", home()).env("ORT_DISABLE_TELEMETRY", "1").env("NATS_URL", "nats://127.0.0.1:1");
     tie_to_parent(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()));
     command
@@ -133,5 +134,15 @@ impl Daemon {
 
 /// The CPU library in the tests' home. Blocks.
 pub fn onnxruntime() -> std::path::PathBuf {
-    ortyard_provision::onnxruntime::locate(&ortyard_provision::Home::at(home())).unwrap()
+    ortyard_provision::install::onnxruntime::install(
+        &ortyard_provision::Home::at(home()),
+        ortyard_shared::lane::Flavour::Cpu,
+        &Default::default(),
+    )
+    .unwrap()
+}
+
+/// Blocks.
+pub fn nats_server() -> std::path::PathBuf {
+    ortyard_provision::install::nats_server::locate(&ortyard_provision::Home::at(home()), &Default::default()).unwrap()
 }

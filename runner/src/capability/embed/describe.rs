@@ -5,7 +5,7 @@ use ortyard_shared::capability::tensor::{Datatype, Signature, TensorSpec};
 
 use super::options::{Options, Pooling, TOKENIZER_FILE};
 use super::recipe::{Recipe, read_json};
-use super::tokens::{INPUT_NAMES, TextReader};
+use super::tokens::INPUT_NAMES;
 use crate::describe::{Candidate, Paths};
 
 /// Tokenizers without a limit state a huge one.
@@ -18,7 +18,7 @@ pub fn recognises(Candidate { source, graph, .. }: &Candidate<'_>) -> anyhow::Re
 }
 
 pub fn options(
-    candidate @ Candidate { source, graph, wishes }: &Candidate<'_>,
+    candidate @ Candidate { source, graph, wishes, .. }: &Candidate<'_>,
     paths: &mut Paths,
 ) -> anyhow::Result<Options> {
     ensure!(!wishes.batch_rows, "--batch-rows is for `tensor` models and this is an `embed` model");
@@ -48,7 +48,7 @@ pub fn options(
         inputs,
         output: output.name.clone(),
     };
-    TextReader::load(&tokenizer, &options)?;
+
     paths.insert(TOKENIZER_FILE.to_owned(), tokenizer);
     Ok(options)
 }

@@ -29,6 +29,7 @@ const BATCH_TOKENS: usize = 256;
 /// About what one more run costs, in tokens: more padding than this is better run apart.
 const PADDING_TOKENS: usize = 24;
 const TEXTS_A_CHUNK: usize = 32;
+const SAMPLE_TEXT: &str = "The last frames of the shot are still waiting for a free worker.";
 
 pub struct Embedder {
     options: Options,
@@ -54,12 +55,16 @@ impl Capability for Embedder {
         describe::options(candidate, paths)
     }
 
+    fn check_files(options: &Options, paths: &Paths) -> Result<(), Failure> {
+        TextReader::load(&paths[TOKENIZER_FILE], options).map(drop)
+    }
+
     fn check(_: &Options, input: Input<'_>) -> Result<(), Failure> {
         EmbedInput::parse(input).map(drop)
     }
 
     fn sample(_: &Options) -> Vec<u8> {
-        br#"{"texts": ["The last frames of the shot are still waiting for a free worker."]}"#.to_vec()
+        serde_json::json!({"texts": [SAMPLE_TEXT]}).to_string().into()
     }
 
     fn load(options: Options, folder: &Path, session: Session) -> Result<Self, Failure> {
@@ -81,6 +86,14 @@ impl Model for Embedder {
         }
     }
 
+    fn sample_piece(&self) -> Result<(Size, Tokens), Failure> {
+        let tokens = self
+            .reader
+            .read("", SAMPLE_TEXT, true)
+            .map_err(|refusal| Failure::new(Code::ModelFailed, refusal.failure.message))?;
+        Ok((self.size(&tokens), tokens))
+    }
+
     fn split(&self, input: Input<'_>) -> Result<(VectorEncoding, Vec<Part<Self>>), Failure> {
         let EmbedInput { texts, kind, long, encoding } = EmbedInput::parse(input)?;
         let prompt = match kind {
@@ -89,7 +102,7 @@ impl Model for Embedder {
             Some(TextKind::Passage) => &self.options.prompts.passage,
         };
         let parts = texts.iter().map(|text| match self.reader.read(prompt, text, long == Some(LongTexts::Truncate)) {
-            Ok(tokens) => Part::ToRun(Size { group: 0, length: self.padded(tokens.count()) }, tokens),
+            Ok(tokens) => Part::ToRun(self.size(&tokens), tokens),
             Err(refusal) => Part::Answered(Ok(Err(refusal))),
         });
         Ok((encoding.unwrap_or_default(), parts.collect()))
@@ -133,6 +146,10 @@ impl Model for Embedder {
 }
 
 impl Embedder {
+    fn size(&self, tokens: &Tokens) -> Size {
+        Size { group: 0, length: self.padded(tokens.count()) }
+    }
+
     /// Some graphs take only one length.
     fn padded(&self, tokens: usize) -> usize {
         self.options.inputs[0].shape.as_ref().and_then(|shape| usize::try_from(shape[1]).ok()).unwrap_or(tokens)

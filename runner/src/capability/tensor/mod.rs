@@ -61,8 +61,7 @@ impl Capability for TensorModel {
     }
 
     fn sample(options: &Options) -> Vec<u8> {
-        let required = options.signature.inputs.iter().filter(|spec| !spec.optional);
-        to_json("inputs", &required.map(sample_tensor).collect::<Vec<_>>())
+        to_json("inputs", &sample_inputs(options))
     }
 
     fn load(options: Options, _: &Path, session: Session) -> Result<Self, Failure> {
@@ -70,13 +69,18 @@ impl Capability for TensorModel {
     }
 }
 
+fn sample_inputs(options: &Options) -> Vec<Tensor> {
+    options.signature.inputs.iter().filter(|spec| !spec.optional).map(sample_tensor).collect()
+}
+
 /// The smallest tensor that fits. `FP32` values are spread out, to be as long in JSON as real ones.
+/// Whole numbers are 1, which is safe as an index, a size and a divisor.
 fn sample_tensor(spec: &TensorSpec) -> Tensor {
     let shape: Vec<usize> = spec.shape.iter().flatten().map(|&size| usize::try_from(size).unwrap_or(1)).collect();
     let count: usize = shape.iter().product();
     let data = match (spec.datatype, spec.datatype.width()) {
         (Datatype::Fp32, _) => Elements::Packed((1..=count).flat_map(|n| (n as f32).sin().to_le_bytes()).collect()),
-        (_, Some(width)) => Elements::Packed(vec![0; count * width]),
+        (_, Some(width)) => Elements::Packed(1u64.to_le_bytes()[..width].repeat(count)),
         (_, None) => Elements::Strings(vec!["sample".to_owned(); count]),
     };
     Tensor { name: spec.name.clone(), datatype: spec.datatype, shape, data }
@@ -94,6 +98,14 @@ fn rows(request: &TensorRequest) -> Option<usize> {
     (rows > 0 && request.inputs.iter().all(|tensor| tensor.shape.first() == Some(&rows))).then_some(rows)
 }
 
+fn size(request: &TensorRequest) -> Size {
+    let mut hasher = DefaultHasher::new();
+    layout(request).for_each(|part| part.hash(&mut hasher));
+    let elements: usize = request.inputs.iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
+    // Without rows to stack, it must not fit any budget.
+    Size { group: hasher.finish(), length: if rows(request).is_some() { elements.max(1) } else { u32::MAX as usize } }
+}
+
 impl Model for TensorModel {
     /// Whether the caller wants safetensors.
     type Request = bool;
@@ -104,13 +116,15 @@ impl Model for TensorModel {
         Budget { cost: if self.options.batch_rows { BATCH_ELEMENTS } else { 0 }, padding: 0 }
     }
 
+    fn sample_piece(&self) -> Result<(Size, TensorRequest), Failure> {
+        let outputs = (0..self.options.signature.outputs.len()).collect();
+        let request = TensorRequest { inputs: sample_inputs(&self.options), outputs, wants_safetensors: false };
+        Ok((size(&request), request))
+    }
+
     fn split(&self, input: Input<'_>) -> Result<(bool, Vec<Part<Self>>), Failure> {
         let request = self.options.signature.parse(input)?;
-        let mut hasher = DefaultHasher::new();
-        layout(&request).for_each(|part| part.hash(&mut hasher));
-        let elements: usize = request.inputs.iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
-        let length = if rows(&request).is_some() { elements.max(1) } else { BATCH_ELEMENTS };
-        Ok((request.wants_safetensors, vec![Part::ToRun(Size { group: hasher.finish(), length }, request)]))
+        Ok((request.wants_safetensors, vec![Part::ToRun(size(&request), request)]))
     }
 
     fn run(&self, requests: &[&TensorRequest]) -> Result<Vec<Vec<Tensor>>, Failure> {
@@ -120,7 +134,7 @@ impl Model for TensorModel {
         if requests.len() == 1 {
             return Ok(vec![self.session.run(&first.inputs, &outputs)?]);
         }
-        // The engine answers this failure by running each job alone.
+        // The engine answers this failure by splitting the batch.
         let not_a_batch = || Failure::new(Code::ModelFailed, "these jobs cannot share a run");
         let rows = rows(first).filter(|_| requests.iter().all(|other| layout(other).eq(layout(first))));
         let rows = rows.ok_or_else(not_a_batch)?;

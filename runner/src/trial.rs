@@ -1,0 +1,63 @@
+//! A real run of a built-in graph, which a worker must pass before it advertises a flavour.
+
+use ortyard_shared::capability::tensor::{Datatype, Elements, Tensor};
+use ortyard_shared::frames::Runtime;
+use ortyard_shared::{Code, Failure};
+use prost::Message;
+
+use crate::onnx::proto;
+use crate::session::Session;
+
+const SHAPE: [usize; 4] = [1, 1, 2, 2];
+
+/// On a card, the convolution needs cuDNN and the product cuBLAS.
+pub fn run(runtime: &Runtime) -> Result<(), Failure> {
+    let floats = |values: [f32; 4]| Elements::Packed(values.map(f32::to_le_bytes).concat());
+    let input = |name: &str, values| Tensor {
+        name: name.into(),
+        datatype: Datatype::Fp32,
+        shape: SHAPE.into(),
+        data: floats(values),
+    };
+    let session = Session::of_bytes(runtime, &graph().encode_to_vec())?;
+    let outputs = session.run(&[input("a", [1.0, 2.0, 3.0, 4.0]), input("b", [5.0, 6.0, 7.0, 8.0])], &["scaled"])?;
+    let Elements::Packed(bytes) = &outputs[0].data else { unreachable!("the output is declared as floats") };
+    let (found, expected) = (bytemuck::pod_collect_to_vec::<u8, f32>(bytes), [38.0, 44.0, 86.0, 100.0]);
+    if found.len() == expected.len()
+        && found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-3)
+    {
+        return Ok(());
+    }
+    Err(Failure::new(Code::Unavailable, format!("a trial run gave {found:?} in place of {expected:?}")))
+}
+
+fn graph() -> proto::Model {
+    let value = |name: &str| {
+        let shape = proto::Shape { dim: SHAPE.map(|size| proto::Dimension { dim_value: Some(size as i64) }).into() };
+        let tensor_type = Some(proto::TensorType { elem_type: 1, shape: Some(shape) });
+        proto::ValueInfo { name: name.into(), r#type: Some(proto::Type { tensor_type, ..Default::default() }) }
+    };
+    let node = |operator: &str, inputs: [&str; 2], output: &str| proto::Node {
+        op_type: operator.into(),
+        input: inputs.map(String::from).into(),
+        output: vec![output.into()],
+        ..Default::default()
+    };
+    let raw_data = 2f32.to_le_bytes().to_vec().into();
+    let graph = proto::Graph {
+        name: "trial".into(),
+        input: vec![value("a"), value("b")],
+        initializer: vec![proto::Tensor {
+            name: "two".into(),
+            dims: vec![1; 4],
+            data_type: 1,
+            raw_data,
+            ..Default::default()
+        }],
+        node: vec![node("MatMul", ["a", "b"], "product"), node("Conv", ["product", "two"], "scaled")],
+        output: vec![value("scaled")],
+        ..Default::default()
+    };
+    let opset_import = vec![proto::OperatorSet { domain: String::new(), version: 17 }];
+    proto::Model { ir_version: 8, graph: Some(graph), opset_import, ..Default::default() }
+}

@@ -10,7 +10,8 @@ use crate::host::{cards, memory};
 
 const MIB: u64 = 1 << 20;
 /// A runner with ONNX Runtime and no model.
-const RUNNER_RAM: u64 = 56 * MIB;
+const RUNNER_RAM: u64 = 48 * MIB;
+const TOKENIZER_RAM: u64 = 20 * MIB;
 const LEAST_SLOT_RAM: u64 = 4 * MIB;
 /// Allowances, not measurements: CUDA's context and libraries in main memory and on the card,
 /// and room there for a batch.
@@ -83,8 +84,9 @@ impl Plan {
     /// The inputs of jobs are not counted. A model that is `cached` needs no more disk.
     pub fn new(sizes: Sizes, cached: bool, slots_wanted: usize, free: Free) -> Self {
         let weights = sizes.graph + sizes.external_weights;
-        // Weights inside the graph are read, then copied and packed. Tokenizers unfold into tables.
-        let loaded = RUNNER_RAM + sizes.graph * 14 / 10 + sizes.external_weights * 11 / 10 + sizes.other * 14;
+        // A tokenizer unfolds into tables many times the size of its file.
+        let tokenizer = if sizes.other > 0 { TOKENIZER_RAM + sizes.other * 14 } else { 0 };
+        let loaded = RUNNER_RAM + sizes.graph * 115 / 100 + sizes.external_weights * 105 / 100 + tokenizer;
         let loaded = loaded + free.vram.map_or(0, |_| CUDA_RAM);
         // A slot's tensors grow with a model's width, and its weights about with the square of that.
         let slot = LEAST_SLOT_RAM.max((weights * MIB).isqrt());

@@ -79,38 +79,78 @@ fn cuda_provider(tuning: &Tuning) -> CUDA {
         .with_memory_limit(tuning.arena_bytes.map_or(usize::MAX, |bytes| bytes as usize))
 }
 
-/// Fails if the graph has operators and ONNX Runtime gave none of them to the chosen provider.
-/// Some, such as those on shapes, always run on the CPU.
-pub fn check_placement(session: &ort::session::Session, on_card: bool) -> Result<(), Failure> {
-    let wanted = if on_card { c"CUDAExecutionProvider" } else { c"CPUExecutionProvider" };
-    // SAFETY: the session owns the list and the names, and outlives this function.
-    let placed = || unsafe {
-        let (api, mut parts, mut count, mut name) = (ort::api(), ptr::null(), 0, ptr::null());
-        ort::Error::result_from_status((api.Session_GetEpGraphAssignmentInfo)(session.ptr(), &mut parts, &mut count))?;
-        for part in 0..count {
-            ort::Error::result_from_status((api.EpAssignedSubgraph_GetEpName)(*parts.add(part), &mut name))?;
-            if CStr::from_ptr(name) == wanted {
-                return Ok(true);
+/// Whether the CPU does the real work, even though a card was asked for. ONNX Runtime gives the
+/// CPU whatever its CUDA provider lacks, and always the small operators on shapes.
+pub fn runs_on_cpu(session: &ort::session::Session) -> Result<bool, Failure> {
+    let placed =
+        placed_operators(session).map_err(|error| unfit(format!("cannot tell where the model runs: {error}")))?;
+    tracing::debug!(
+        operators = placed.len(),
+        on_card = placed.iter().filter(|(_, on_card)| *on_card).count(),
+        "model placed"
+    );
+    Ok(cpu_does_the_work(&placed))
+}
+
+/// Each operator, and whether it is on the card.
+fn placed_operators(session: &ort::session::Session) -> ort::Result<Vec<(String, bool)>> {
+    let (api, mut placed) = (ort::api(), Vec::new());
+    let (mut parts, mut part_count, mut nodes, mut node_count, mut name) =
+        (ptr::null(), 0, ptr::null(), 0, ptr::null());
+    // SAFETY: the session owns the lists and the names, and outlives this function.
+    unsafe {
+        ort::Error::result_from_status((api.Session_GetEpGraphAssignmentInfo)(
+            session.ptr(),
+            &mut parts,
+            &mut part_count,
+        ))?;
+        for part in (0..part_count).map(|index| *parts.add(index)) {
+            ort::Error::result_from_status((api.EpAssignedSubgraph_GetEpName)(part, &mut name))?;
+            let on_card = CStr::from_ptr(name) == c"CUDAExecutionProvider";
+            ort::Error::result_from_status((api.EpAssignedSubgraph_GetNodes)(part, &mut nodes, &mut node_count))?;
+            for node in (0..node_count).map(|index| *nodes.add(index)) {
+                ort::Error::result_from_status((api.EpAssignedNode_GetOperatorType)(node, &mut name))?;
+                placed.push((CStr::from_ptr(name).to_string_lossy().into_owned(), on_card));
             }
         }
-        ort::Result::<bool>::Ok(count == 0)
-    };
-    match placed().map_err(|error| unfit(format!("cannot tell where the model runs: {error}")))? {
-        true => Ok(()),
-        false => {
-            Err(unfit(format!("none of the model's operators runs on {wanted:?}; start a worker with --flavour cpu")))
-        }
     }
+    Ok(placed)
+}
+
+fn cpu_does_the_work(placed: &[(String, bool)]) -> bool {
+    const HEAVY: [&str; 8] = ["MatMul", "Conv", "Gemm", "Attention", "LSTM", "GRU", "TreeEnsemble", "SVM"];
+    let heavy = placed.iter().filter(|(operator, _)| HEAVY.iter().any(|word| operator.contains(word)));
+    let lead_of_card: i64 = heavy.map(|(_, on_card)| if *on_card { 1 } else { -1 }).sum();
+    lead_of_card < 0 || placed.iter().all(|(_, on_card)| !on_card)
 }
 
 /// Says whose fault an error of ONNX Runtime is: the worker's, the input's or the model's.
 pub fn blame(code: ort::ErrorCode, message: &str, on_card: bool) -> Failure {
+    const NO_MEMORY: [&str; 7] = [
+        "bad_alloc",
+        "Failed to allocate memory",
+        "Available memory of",
+        OUT_OF_MEMORY,
+        "resource allocation failed",
+        "_ALLOC_FAILED",
+        "_ALLOCATION_FAILED",
+    ];
+    const OF_THE_CARD: [&str; 8] = [
+        "CUDA failure",
+        "CUDA error",
+        "CUBLAS failure",
+        "CUDNN failure",
+        "CUDNN_FE failure 11",
+        "CUFFT failure",
+        "CURAND failure",
+        "is unavailable",
+    ];
+    // CUDA's libraries also refuse shapes in those words.
+    const OF_THE_SHAPES: [&str; 4] = ["_NOT_SUPPORTED", "_BAD_PARAM", "InvalidConfiguration", "unsupported value"];
     let says = |words: &[&str]| words.iter().any(|words| message.contains(words));
-    if says(&["bad_alloc", "Failed to allocate memory", "Available memory of", OUT_OF_MEMORY, "_ALLOC_FAILED"]) {
+    if says(&NO_MEMORY) {
         Failure::new(Code::ModelFailed, format!("{OUT_OF_MEMORY}: {message}"))
-    } else if on_card
-        && says(&["CUDA failure", "CUDA error", "CUBLAS failure", "CUDNN failure", "cuDNN is unavailable"])
-    {
+    } else if on_card && says(&OF_THE_CARD) && !says(&OF_THE_SHAPES) {
         unfit(format!("the GPU failed: {message}"))
     } else if code == ort::ErrorCode::InvalidArgument {
         Failure::invalid(format!("the model refused the input: {message}"))
@@ -128,4 +168,42 @@ pub fn blame_load(error: &ort::Error, on_card: bool) -> Failure {
     let blamed = blame(error.code(), error.message(), on_card);
     let code = if blamed.retryable || is_out_of_memory(&blamed) { Code::Unavailable } else { Code::ModelFailed };
     Failure::new(code, format!("ONNX Runtime cannot load the model: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_is_on_the_card_only_if_its_heavy_operators_are() {
+        let verdict = |placed: &[(&str, bool)]| {
+            cpu_does_the_work(&placed.iter().map(|(name, on_card)| (name.to_string(), *on_card)).collect::<Vec<_>>())
+        };
+        assert!(!verdict(&[("Shape", false), ("Gather", false), ("MatMul", true)]));
+        assert!(!verdict(&[("Shape", false), ("Relu", true)]));
+        assert!(verdict(&[
+            ("Add", true),
+            ("FusedMatMul", true),
+            ("DynamicQuantizeMatMul", false),
+            ("MatMulInteger", false)
+        ]));
+        assert!(verdict(&[("Cast", true), ("TreeEnsembleClassifier", false)]));
+        assert!(verdict(&[("StringNormalizer", false)]));
+    }
+
+    #[test]
+    fn errors_of_a_card_are_told_from_those_of_a_job() {
+        for (message, out_of_memory, of_the_worker) in [
+            ("CUDA failure 2: out of memory", true, false),
+            ("CUBLAS failure 3: the resource allocation failed", true, false),
+            ("CUDNN failure 4004: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", true, false),
+            ("CUDNN failure 3000: CUDNN_STATUS_NOT_SUPPORTED", false, false),
+            ("CUDA failure 700: an illegal memory access was encountered", false, true),
+            ("CUDNN_FE failure 11: CUDNN_BACKEND_API_FAILED", false, true),
+            ("Reshape: the input tensor cannot be reshaped", false, false),
+        ] {
+            let failure = blame(ort::ErrorCode::GenericFailure, message, true);
+            assert_eq!((is_out_of_memory(&failure), failure.retryable), (out_of_memory, of_the_worker), "{message}");
+        }
+    }
 }

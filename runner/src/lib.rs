@@ -10,7 +10,7 @@ mod session;
 mod trial;
 
 use anyhow::bail;
-use ortyard_shared::frames::{FromRunner, ToRunner};
+use ortyard_shared::frames::{FromRunner, Ready, ToRunner};
 use ortyard_shared::manifest::Manifest;
 
 use crate::engine::Link;
@@ -37,7 +37,8 @@ pub fn serve() -> anyhow::Result<()> {
         }
         _ => bail!("a runner is started by a worker"),
     };
-    link.outbox.send(&FromRunner::Loaded(version), &[]);
+    let runs_on_cpu = engine.as_ref().is_some_and(|loaded| loaded.runs_on_cpu);
+    link.outbox.send(&FromRunner::Loaded(version.map(|version| Ready { version, runs_on_cpu })), &[]);
     link.outbox.flush();
-    engine.map_or_else(|| engine::exit_now(0), |serve| serve(link))
+    engine.map_or_else(|| engine::exit_now(0), |loaded| (loaded.serve)(link))
 }

@@ -35,6 +35,7 @@ pub struct Session {
     session: ort::session::Session,
     /// Makes runs on a card take turns: only the CPU provider is known to bear concurrent ones.
     card: Option<Mutex<()>>,
+    pub runs_on_cpu: bool,
 }
 
 impl Session {
@@ -56,8 +57,7 @@ impl Session {
     fn new(runtime: &Runtime, loaded: ort::Result<ort::session::Session>) -> Result<Self, Failure> {
         let on_card = runtime.cuda.is_some();
         let session = loaded.map_err(|error| device::blame_load(&error, on_card))?;
-        device::check_placement(&session, on_card)?;
-        Ok(Self { session, card: on_card.then(Mutex::default) })
+        Ok(Self { runs_on_cpu: device::runs_on_cpu(&session)?, session, card: on_card.then(Mutex::default) })
     }
 
     /// Returns the named outputs in order. A sequence becomes several tensors.

@@ -10,7 +10,8 @@ use crate::session::Session;
 
 const SHAPE: [usize; 4] = [1, 1, 2, 2];
 
-/// On a card, the convolution needs cuDNN and the product cuBLAS.
+/// On a card, the sum needs a kernel that ONNX Runtime has built for that card, the product
+/// cuBLAS, and the convolution cuDNN.
 pub fn run(runtime: &Runtime) -> Result<(), Failure> {
     let floats = |values: [f32; 4]| Elements::Packed(values.map(f32::to_le_bytes).concat());
     let input = |name: &str, values| Tensor {
@@ -20,9 +21,12 @@ pub fn run(runtime: &Runtime) -> Result<(), Failure> {
         data: floats(values),
     };
     let session = Session::of_bytes(runtime, &graph().encode_to_vec())?;
+    if session.runs_on_cpu != runtime.cuda.is_none() {
+        return Err(Failure::new(Code::Unavailable, "ONNX Runtime did not place a trial graph on the chosen device"));
+    }
     let outputs = session.run(&[input("a", [1.0, 2.0, 3.0, 4.0]), input("b", [5.0, 6.0, 7.0, 8.0])], &["scaled"])?;
     let Elements::Packed(bytes) = &outputs[0].data else { unreachable!("the output is declared as floats") };
-    let (found, expected) = (bytemuck::pod_collect_to_vec::<u8, f32>(bytes), [38.0, 44.0, 86.0, 100.0]);
+    let (found, expected) = (bytemuck::pod_collect_to_vec::<u8, f32>(bytes), [76.0, 88.0, 172.0, 200.0]);
     if found.len() == expected.len()
         && found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-3)
     {
@@ -54,7 +58,11 @@ fn graph() -> proto::Model {
             raw_data,
             ..Default::default()
         }],
-        node: vec![node("MatMul", ["a", "b"], "product"), node("Conv", ["product", "two"], "scaled")],
+        node: vec![
+            node("Add", ["a", "a"], "sum"),
+            node("MatMul", ["sum", "b"], "product"),
+            node("Conv", ["product", "two"], "scaled"),
+        ],
         output: vec![value("scaled")],
         ..Default::default()
     };

@@ -70,10 +70,18 @@ pub struct JobOrder {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromRunner {
-    /// The answer to the first order, with ONNX Runtime's version.
-    Loaded(Result<String, Failure>),
+    /// The answer to the first order.
+    Loaded(Result<Ready, Failure>),
     BusySlots(usize),
     Job(Ticket, JobEvent),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ready {
+    /// Of ONNX Runtime.
+    pub version: String,
+    /// True also on a card, for a model whose operators CUDA lacks.
+    pub runs_on_cpu: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use ortyard_provision::Home;
 use ortyard_provision::choice::{Choice, Wish, choose, newest_for_hardware, requested_cards};
 use ortyard_provision::host::cards::Gpus;
 use ortyard_provision::host::{CudaLibrary, Host, libraries, memory};
-use ortyard_provision::install::nvidia;
+
 use ortyard_provision::install::onnxruntime::{self, LIBRARY_VARIABLE};
 use ortyard_provision::platform::Platform;
 use ortyard_shared::lane::Flavour;
@@ -64,10 +64,18 @@ async fn runtime(home: &Home, host: &Host, flavour: Flavour) -> [Check; 2] {
     };
     let providers =
         Platform::current().map(|platform| onnxruntime::file_names(platform.system, flavour)).unwrap_or_default();
-    let files: Vec<PathBuf> =
+    let mut files: Vec<PathBuf> =
         [library.clone()].into_iter().chain(providers.iter().skip(1).map(|name| folder.join(name))).collect();
-    let linked =
-        if library.is_file() { linkage(&files, &[folder, &nvidia::folder(home, flavour)], &fix) } else { not_linked };
+    let cuda: Vec<&Path> = host
+        .cuda_libraries
+        .get(&flavour)
+        .into_iter()
+        .flatten()
+        .filter_map(|library| library.found.as_deref()?.parent())
+        .collect();
+    // libcudnn is a stub that loads its parts on demand, and they have needs of their own, such as zlib.
+    files.extend(cuda.iter().map(|folder| folder.join("libcudnn_graph.so.9")).find(|part| part.is_file()));
+    let linked = if library.is_file() { linkage(&files, &[&[folder], &cuda[..]].concat(), &fix) } else { not_linked };
     [loads.details([library.display()]), linked]
 }
 

@@ -128,6 +128,7 @@ async fn each_stage_of_a_job_is_a_span_in_the_json_log() {
     )
     .await;
     let lines = process::json_lines(&ran.stderr);
+    assert!(lines.iter().any(|line| line["fields"]["message"] == "model placed" && line["fields"]["operators"] == 1));
     for stage in ["admit", "run", "queue", "execute", "load", "fetch", "split", "batch"] {
         assert!(lines.iter().any(|line| line["span"]["name"] == stage), "no span {stage} in {}", ran.stderr);
     }

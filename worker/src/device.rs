@@ -46,10 +46,10 @@ pub async fn inspect(library: &Path) -> Result<String, Failure> {
 pub async fn set_up(home: &Home, host: &Host, mut wish: Wish, sources: &Sources) -> anyhow::Result<Vec<Device>> {
     loop {
         let choice = choose(host, &wish).map_err(|why| anyhow!(why))?;
-        match prove(home, host, &choice, sources).await {
+        match prove(home, host, &choice, !wish.gpus.is_empty(), sources).await {
             Ok(devices) => {
                 tracing::info!(flavour = %choice.flavour, reason = choice.reason, "flavour chosen");
-                if let Some(problem) = &choice.gpu_problem {
+                if let Some(problem) = &devices[0].gpu_problem {
                     tracing::warn!("A GPU ON THIS MACHINE IS NOT BEING USED: {problem}. See `ortyard doctor`");
                 }
                 return Ok(devices);
@@ -59,7 +59,14 @@ pub async fn set_up(home: &Home, host: &Host, mut wish: Wish, sources: &Sources)
     }
 }
 
-async fn prove(home: &Home, host: &Host, choice: &Choice, sources: &Sources) -> anyhow::Result<Vec<Device>> {
+/// Returns the devices that pass, which must be at least one.
+async fn prove(
+    home: &Home,
+    host: &Host,
+    choice: &Choice,
+    needs_all: bool,
+    sources: &Sources,
+) -> anyhow::Result<Vec<Device>> {
     let Choice { flavour, cards, reason, gpu_problem } = choice.clone();
     let library = match host.given_library.clone() {
         Some(given) => given,
@@ -81,8 +88,13 @@ async fn prove(home: &Home, host: &Host, choice: &Choice, sources: &Sources) -> 
         let runtime = Runtime { library: library.clone(), cuda };
         let place = card.as_ref().map_or("the CPU".to_owned(), Card::to_string);
         let runtime_version = Runner::ask(ToRunner::Trial(runtime.clone())).await;
-        let runtime_version = runtime_version.map_err(|failure| anyhow!("a trial run on {place} failed: {failure}"))?;
-        Ok(Device { flavour, reason: reason.clone(), gpu_problem: gpu_problem.clone(), card, runtime, runtime_version })
+        let runtime_version = runtime_version
+            .map_err(|failure| format!("a trial run on {place} failed: {}", failure.message.trim_end()))?;
+        Ok(Device { flavour, reason: reason.clone(), gpu_problem: None, card, runtime, runtime_version })
     });
-    futures_util::future::try_join_all(trials).await
+    let trials: Vec<Result<Device, String>> = futures_util::future::join_all(trials).await;
+    let failures: Vec<String> = trials.iter().filter_map(|trial| trial.as_ref().err().cloned()).collect();
+    anyhow::ensure!(failures.is_empty() || (!needs_all && failures.len() < trials.len()), failures.join("; "));
+    let gpu_problem = gpu_problem.into_iter().chain(failures).reduce(|all, next| format!("{all}; {next}"));
+    Ok(trials.into_iter().flatten().map(|device| Device { gpu_problem: gpu_problem.clone(), ..device }).collect())
 }

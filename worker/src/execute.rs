@@ -9,7 +9,7 @@ use ortyard_shared::blobs::Bucket;
 use ortyard_shared::clock::{Timestamp, millis};
 use ortyard_shared::frames::{JobEvent, OutputKind};
 use ortyard_shared::job::{Job, JobSpec};
-use ortyard_shared::lane::Lane;
+use ortyard_shared::lane::{Flavour, Lane};
 use ortyard_shared::limits::{MAX_BLOB_BYTES, MAX_CRASHES};
 use ortyard_shared::result::{JobResult, Timings};
 use ortyard_shared::{Code, Failure, JobId};
@@ -60,6 +60,7 @@ pub async fn execute(
         spec,
         listener,
         attempts: earlier_attempts,
+        flavour: state.device.flavour,
         load_time: Duration::ZERO,
         run_time: Duration::ZERO,
         slot_time: Duration::MAX,
@@ -70,12 +71,12 @@ pub async fn execute(
         Ok(Some(output)) => Ok(output),
         Err(failure) => Err(failure),
     };
-    let Execution { attempts, load_time, run_time, slot_time, .. } = execution;
+    let Execution { attempts, flavour, load_time, run_time, slot_time, .. } = execution;
     let queue_time = Timestamp::now().since(spec.admitted_us).saturating_sub(load_time + run_time);
     let mut result = JobResult {
         attempts: Some(attempts),
         worker: Some(state.id.clone()),
-        flavour: Some(state.device.flavour),
+        flavour: Some(flavour),
         timings: Some(Timings { queue_ms: millis(queue_time), load_ms: millis(load_time), run_ms: millis(run_time) }),
         ..JobResult::ended(lane, spec, output.as_ref().err().cloned())
     };
@@ -97,6 +98,7 @@ struct Execution<'a, L> {
     spec: &'a JobSpec,
     listener: &'a L,
     attempts: u32,
+    flavour: Flavour,
     load_time: Duration,
     run_time: Duration,
     /// Stays at its largest unless a runner answers, so that failures never pass for quick work.
@@ -129,6 +131,15 @@ impl<L: Listener> Execution<'_, L> {
             let turn = model.turn(alone).await;
             let (runner, load_time) = runners.runner(&model).await?;
             self.load_time += load_time;
+            if runner.ready().runs_on_cpu {
+                self.flavour = Flavour::Cpu;
+                if !self.lane.placement.admits(Flavour::Cpu, self.state.pool.as_ref()) {
+                    return Err(Failure::new(
+                        Code::ModelFailed,
+                        "CUDA lacks this model's operators, so it runs only on the CPU; leave out Ortyard-Flavour",
+                    ));
+                }
+            }
             self.spec.check_deadline()?;
             if draining.is_cancelled() {
                 return Ok(None);

@@ -12,7 +12,7 @@ use bytes::{Bytes, BytesMut};
 use ortyard_provision::child::tie_to_parent;
 use ortyard_provision::host::libraries::SEARCH_VARIABLE;
 use ortyard_provision::install::onnxruntime::NO_TELEMETRY_VARIABLE;
-use ortyard_shared::frames::{self, FromRunner, JobEvent, JobOrder, LoadOrder, Ticket, ToRunner};
+use ortyard_shared::frames::{self, FromRunner, JobEvent, JobOrder, LoadOrder, Ready, Ticket, ToRunner};
 use ortyard_shared::job::JobSpec;
 use ortyard_shared::limits::MAX_LOAD_TIME;
 use ortyard_shared::{Code, Failure};
@@ -33,6 +33,7 @@ pub struct Runner {
     busy_slots: AtomicUsize,
     kill: CancellationToken,
     gone: CancellationToken,
+    ready: OnceLock<Ready>,
     ending: OnceLock<String>,
 }
 
@@ -58,13 +59,13 @@ fn spawn(first: &ToRunner) -> io::Result<Child> {
 impl Runner {
     /// Starts a runner for one order, and returns ONNX Runtime's version.
     pub async fn ask(order: ToRunner) -> Result<String, Failure> {
-        let (runner, version) = Self::start(order, Bytes::new()).await?;
+        let runner = Self::start(order, Bytes::new()).await?;
         runner.stop().await;
-        Ok(version)
+        Ok(runner.ready().version.clone())
     }
 
     /// Starts a runner, and waits until it has carried out its `first` order.
-    pub async fn start(first: ToRunner, payload: Bytes) -> Result<(Arc<Self>, String), Failure> {
+    pub async fn start(first: ToRunner, payload: Bytes) -> Result<Arc<Self>, Failure> {
         let child = spawn(&first).map_err(|error| Failure::unavailable("start a runner", error))?;
         let (orders, to_write) = mpsc::unbounded_channel();
         let runner = Arc::new(Self {
@@ -75,6 +76,7 @@ impl Runner {
             busy_slots: AtomicUsize::new(0),
             kill: CancellationToken::new(),
             gone: CancellationToken::new(),
+            ready: OnceLock::new(),
             ending: OnceLock::new(),
         });
         runner.order(first, payload);
@@ -94,16 +96,17 @@ impl Runner {
             let code = if runner.ending().contains("SIGKILL") { Code::Unavailable } else { Code::RunnerCrashed };
             return Err(Failure::new(code, message));
         };
-        let version = outcome?;
+        let ready = outcome?;
+        runner.ready.get_or_init(|| ready);
         unless_loaded.disarm();
-        Ok((runner, version))
+        Ok(runner)
     }
 
     async fn supervise(
         self: Arc<Self>,
         mut child: Child,
         orders: UnboundedReceiver<(ToRunner, Bytes)>,
-        loaded: oneshot::Sender<Result<String, Failure>>,
+        loaded: oneshot::Sender<Result<Ready, Failure>>,
     ) {
         let writer = tokio::spawn(write_orders(child.stdin.take().expect("stdin is piped"), orders));
         let read = self
@@ -128,7 +131,7 @@ impl Runner {
     async fn read_events(
         &self,
         mut stdout: ChildStdout,
-        loaded: oneshot::Sender<Result<String, Failure>>,
+        loaded: oneshot::Sender<Result<Ready, Failure>>,
     ) -> io::Result<()> {
         let (mut buffer, mut loaded) = (BytesMut::new(), Some(loaded));
         loop {
@@ -171,6 +174,10 @@ impl Runner {
 
     pub fn withdraw_all(&self) {
         self.jobs.lock().unwrap().keys().for_each(|&ticket| self.order(ToRunner::Withdraw(ticket), Bytes::new()));
+    }
+
+    pub fn ready(&self) -> &Ready {
+        self.ready.get().expect("`start` returns only a runner that is ready")
     }
 
     pub fn is_alive(&self) -> bool {

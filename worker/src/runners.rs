@@ -157,10 +157,13 @@ impl Runners {
         let runner = loop {
             match Runner::start(ToRunner::Load(order.clone()), manifest.encode().into()).await {
                 Err(failure) if failure.code == Code::RunnerCrashed && crashes + 1 < MAX_CRASHES => crashes += 1,
-                started => break started?.0,
+                started => break started?,
             }
         };
         tracing::info!(model = %model.name, digest = model.digest.short(), pid = runner.pid, slots = plan.slots_fit, ms = began.elapsed().as_millis(), "model loaded");
+        if runner.ready().runs_on_cpu && self.device.card.is_some() {
+            tracing::warn!(model = %model.name, "THIS MODEL RUNS ON THE CPU, because CUDA lacks its operators; a worker with --flavour cpu is faster at it");
+        }
         Ok(runner)
     }
 

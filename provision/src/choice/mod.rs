@@ -4,6 +4,7 @@
 mod tests;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use ortyard_shared::advert::Card;
 use ortyard_shared::lane::Flavour;
@@ -13,8 +14,19 @@ use crate::host::cards::Gpus;
 use crate::install::onnxruntime::{self, LIBRARY_VARIABLE};
 use crate::platform::Platform;
 
-/// Newest first: the flavour, and the oldest driver and compute capability that its CUDA supports.
-const CUDA_FLAVOURS: [(Flavour, u32, (u32, u32)); 2] = [(Flavour::Cuda13, 580, (7, 5)), (Flavour::Cuda12, 525, (5, 0))];
+struct Needs {
+    flavour: Flavour,
+    oldest_driver: u32,
+    /// The compute capabilities that the pinned build has code for.
+    capabilities: &'static [RangeInclusive<(u32, u32)>],
+}
+
+/// Newest first. The CUDA 13 build has no code for 10.x and 11.x, and none that a driver could
+/// compile for a later card; the CUDA 12 build has.
+const CUDA_FLAVOURS: [Needs; 2] = [
+    Needs { flavour: Flavour::Cuda13, oldest_driver: 580, capabilities: &[(7, 5)..=(9, 0), (12, 0)..=(12, 9)] },
+    Needs { flavour: Flavour::Cuda12, oldest_driver: 525, capabilities: &[(6, 0)..=(u32::MAX, 0)] },
+];
 
 #[derive(Clone, Debug, Default)]
 pub struct Wish {
@@ -60,10 +72,10 @@ pub fn choose(host: &Host, wish: &Wish) -> Result<Choice, String> {
         (_, Err(problem)) if !insists => return cpu("no GPU can be used", Some(problem.clone())),
         _ => {}
     }
-    let candidates = CUDA_FLAVOURS.iter().filter(|(flavour, ..)| wish.flavour.is_none_or(|wished| wished == *flavour));
+    let candidates = CUDA_FLAVOURS.iter().filter(|needs| wish.flavour.is_none_or(|wished| wished == needs.flavour));
     let (mut best, mut rejected) = (None::<Choice>, Vec::new());
-    for needs @ &(flavour, ..) in candidates {
-        let (usable, unusable) = split_by_capability(cards.as_deref().unwrap_or_default(), needs.2);
+    for needs @ &Needs { flavour, .. } in candidates {
+        let (usable, unusable) = split_by_capability(host, cards.as_deref().unwrap_or_default(), needs);
         let mut problems = Vec::from_iter(cards.as_ref().err().cloned());
         problems.extend(unusable.clone().filter(|_| usable.is_empty() || !wish.gpus.is_empty()));
         problems.extend(host_problems(host, wish, needs, !problems.is_empty()));
@@ -91,11 +103,10 @@ pub fn choose(host: &Host, wish: &Wish) -> Result<Choice, String> {
 /// The newest CUDA flavour that the driver and all the visible cards support, whatever libraries are there.
 pub fn newest_for_hardware(host: &Host) -> Option<Flavour> {
     let cards = requested_cards(host, &[]).ok()?;
-    let suits = |&(flavour, driver, capability): &(Flavour, u32, (u32, u32))| {
-        (driver_problem(host, driver).is_none() && split_by_capability(&cards, capability).1.is_none())
-            .then_some(flavour)
+    let suits = |needs: &&Needs| {
+        driver_problem(host, needs.oldest_driver).is_none() && split_by_capability(host, &cards, needs).1.is_none()
     };
-    CUDA_FLAVOURS.iter().find_map(suits)
+    CUDA_FLAVOURS.iter().find(suits).map(|needs| needs.flavour)
 }
 
 fn hides_all_on_purpose(host: &Host) -> bool {
@@ -137,15 +148,17 @@ pub fn requested_cards(host: &Host, positions: &[u32]) -> Result<Vec<Card>, Stri
     Ok(all.iter().filter(|card| picked.iter().any(|picked| picked.index == card.index)).cloned().collect())
 }
 
-/// The cards that are new enough, and what is wrong with the rest.
-fn split_by_capability(cards: &[Card], (major, minor): (u32, u32)) -> (Vec<Card>, Option<String>) {
-    let (usable, old): (Vec<Card>, Vec<Card>) =
-        cards.iter().cloned().partition(|card| card.compute_capability >= (major, minor));
-    let old: Vec<String> = old.iter().map(Card::to_string).collect();
+/// The cards that the flavour runs on, and what is wrong with the rest. Of the user's own build, the trial run decides.
+fn split_by_capability(host: &Host, cards: &[Card], needs: &Needs) -> (Vec<Card>, Option<String>) {
+    let has_code = |card: &Card| {
+        host.given_library.is_some() || needs.capabilities.iter().any(|range| range.contains(&card.compute_capability))
+    };
+    let (usable, rest): (Vec<Card>, Vec<Card>) = cards.iter().cloned().partition(has_code);
+    let rest: Vec<String> = rest.iter().map(Card::to_string).collect();
     (
         usable,
-        (!old.is_empty())
-            .then(|| format!("compute capability {major}.{minor} is needed, which rules out {}", old.join(" and "))),
+        (!rest.is_empty())
+            .then(|| format!("the build has no code for the compute capability of {}", rest.join(" and "))),
     )
 }
 
@@ -158,7 +171,7 @@ fn driver_problem(host: &Host, oldest: u32) -> Option<String> {
 fn host_problems(
     host: &Host,
     wish: &Wish,
-    &(flavour, driver, _): &(Flavour, u32, (u32, u32)),
+    &Needs { flavour, oldest_driver, .. }: &Needs,
     failing_anyway: bool,
 ) -> Vec<String> {
     let own_build = host.given_library.is_some();
@@ -178,5 +191,8 @@ fn host_problems(
     // A build of the user's own may need other libraries; the trial run decides.
     let missing = (!missing.is_empty() && (!own_build || failing_anyway))
         .then(|| format!("{} not found ({fix})", missing.join(", ")));
-    [driver_problem(host, driver), missing, wish.ruled_out.get(&flavour).cloned()].into_iter().flatten().collect()
+    [driver_problem(host, oldest_driver), missing, wish.ruled_out.get(&flavour).cloned()]
+        .into_iter()
+        .flatten()
+        .collect()
 }

@@ -52,8 +52,11 @@ trait Capability: Model {
     fn load(options: Self::Options, folder: &Path, session: Session) -> Result<Self, Failure>;
 }
 
-/// A loaded model, waiting for the pipes to serve it on.
-pub(crate) type Loaded = Box<dyn FnOnce(Link) -> anyhow::Result<()>>;
+pub struct Loaded {
+    pub(crate) runs_on_cpu: bool,
+    /// Serves the model on the pipes to the worker.
+    pub(crate) serve: Box<dyn FnOnce(Link) -> anyhow::Result<()>>,
+}
 
 /// A capability whose types are known only to itself.
 pub trait AnyCapability {
@@ -100,9 +103,10 @@ impl<C: Capability> AnyCapability for Registered<C> {
     }
 
     fn load(&self, manifest: &Manifest, order: &LoadOrder) -> Result<Loaded, Failure> {
-        let model = C::load(manifest.options()?, &order.folder, Session::load(order, manifest.allow_tf32)?)?;
-        let (batches, slots) = (Batches::warm_up(&model, order.runtime.cuda.is_some())?, order.slots);
-        Ok(Box::new(move |link| engine::serve(model, batches, slots, link)))
+        let session = Session::load(order, manifest.allow_tf32)?;
+        let (runs_on_cpu, model) = (session.runs_on_cpu, C::load(manifest.options()?, &order.folder, session)?);
+        let (batches, slots) = (Batches::warm_up(&model, !runs_on_cpu)?, order.slots);
+        Ok(Loaded { runs_on_cpu, serve: Box::new(move |link| engine::serve(model, batches, slots, link)) })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use ortyard_shared::Failure;
+use ortyard_shared::{Code, Failure};
 
 use super::model::{Model, Outcome};
 use super::pool::{Budget, Size};
@@ -30,11 +30,17 @@ impl Batches {
             model.run(&batch).map(|_| (batch.len(), began.elapsed()))
         };
         let cost = match time(0) {
-            Err(failure) if failure.retryable => return Err(failure),
+            Err(failure) if failure.retryable || is_out_of_memory(&failure) => {
+                return Err(Failure::new(Code::Unavailable, failure.message));
+            }
             // The first run of a shape also chooses its kernels, so only the second is timed.
             Ok(_) if on_card && base.cost > 0 => best_cost(base.cost, |cost| time(cost).and_then(|_| time(cost)).ok()),
-            // A made-up input need not suit every model.
-            _ => base.cost,
+            Ok(_) => base.cost,
+            Err(failure) => {
+                // A made-up input need not suit every model.
+                tracing::warn!(%failure, "the model loaded, but refused the made-up input of its warm-up");
+                base.cost
+            }
         };
         tracing::debug!(batch_cost = cost, "warmed up");
         Ok(Self { base, cost: AtomicUsize::new(cost) })

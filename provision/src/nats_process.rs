@@ -15,6 +15,7 @@ use crate::child::tie_to_parent;
 pub const SYNCED_SERVER_NAME: &str = "ortyard-up";
 const RESTART_TRIES: u32 = 10;
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
+#[cfg(unix)]
 const STOP_GRACE: Duration = Duration::from_secs(10);
 
 pub struct NatsSettings {

@@ -17,9 +17,6 @@ use crate::engine::Link;
 
 /// Loads the model that the worker names on stdin, and runs its jobs until stdin closes.
 pub fn serve() -> anyhow::Result<()> {
-    // Started as /proc/self/exe, it would be listed as `exe`.
-    #[cfg(target_os = "linux")]
-    let _ = std::fs::write("/proc/self/comm", "ortyard-runner");
     let mut link = Link::to_parent()?;
     let (mut engine, first) = (None, link.orders.next()?);
     let version = match first {
@@ -28,6 +25,9 @@ pub fn serve() -> anyhow::Result<()> {
             device::library_version(&runtime.library).and_then(|version| trial::run(&runtime).map(|()| version))
         }
         Some((ToRunner::Load(order), manifest)) => {
+            // Started as /proc/self/exe, it would be listed as `exe`.
+            #[cfg(target_os = "linux")]
+            let _ = std::fs::write("/proc/self/comm", "ortyard-runner");
             let manifest: Manifest = serde_json::from_slice(&manifest)?;
             let _span = tracing::debug_span!("load", capability = %manifest.capability).entered();
             capability::find(&manifest.capability).and_then(|capability| {

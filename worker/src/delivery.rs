@@ -1,7 +1,7 @@
 //! One message from a lane, from its arrival to its acknowledgement.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_nats::Message;
 use async_nats::jetstream::AckKind;
@@ -68,6 +68,7 @@ impl Delivery {
     async fn run_bundle(&self, state: &State) -> anyhow::Result<Settlement> {
         let JobBundle { coordinator, jobs } = bundle::decode(&self.message.payload)?;
         let caller = WaitingCaller { state, coordinator: &coordinator };
+        let arrived = Instant::now();
         let run = async |job: &Job| {
             let (news, reply, slot_time) = match execute(state, &self.lane, job, self.count - 1, &caller).await {
                 Ok(Ended::With { result, slot_time }) => (News::Finished { slot_time }, result, Some(slot_time)),
@@ -84,7 +85,9 @@ impl Delivery {
                     None,
                 ),
             };
-            caller.tell(&job.spec.id, news, reply);
+            let is_saturated = state.deliveries.len() > 2 * state.slots;
+            let waited = slot_time.filter(|_| is_saturated).map(|ran| arrived.elapsed().saturating_sub(ran));
+            caller.tell(&job.spec.id, news, reply, waited.unwrap_or_default());
             slot_time
         };
         let (mut running, mut total) = (jobs.iter().map(run).collect::<FuturesUnordered<_>>(), Some(Duration::ZERO));
@@ -129,14 +132,14 @@ struct WaitingCaller<'a> {
 }
 
 impl WaitingCaller<'_> {
-    fn tell(&self, id: &JobId, news: News, reply: Bytes) {
-        self.state.reports.report(self.coordinator, Report { id: id.clone(), news, reply });
+    fn tell(&self, id: &JobId, news: News, reply: Bytes, waited: Duration) {
+        self.state.reports.report(self.coordinator, Report { id: id.clone(), news, reply }, waited);
     }
 }
 
 impl Listener for WaitingCaller<'_> {
     async fn chunk(&self, id: &JobId, seq: u32, chunk: Bytes) {
-        self.tell(id, News::Chunk { seq }, chunk);
+        self.tell(id, News::Chunk { seq }, chunk, Duration::ZERO);
     }
 
     async fn running(&self, _: &JobId, _: u32) {}

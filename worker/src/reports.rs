@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_nats::Subject;
 use async_nats::jetstream::AckKind;
@@ -11,14 +12,23 @@ use ortyard_shared::bundle::{self, BUNDLE_BYTES, Report};
 use ortyard_shared::limits::MAX_ID_BYTES;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
 
 use crate::State;
 
 /// More than a report takes besides its reply.
 const REPORT_BYTES: usize = 2 * MAX_ID_BYTES;
 
+/// Every message wakes several processes on the cores that run the model. So on a saturated worker
+/// a result waits for others, for a small share of the time that its job has already waited.
+const LEEWAY_SHARE: u32 = 5;
+const LEAST_LEEWAY: Duration = Duration::from_millis(10);
+const MOST_LEEWAY: Duration = Duration::from_millis(80);
+const MOST_AT_ONCE: usize = 1024;
+
 pub enum Outgoing {
-    Report(Name, Report),
+    /// With how long it may wait for company.
+    Report(Name, Report, Duration),
     Acknowledgement(Subject, AckKind),
     Marker(oneshot::Sender<()>),
 }
@@ -32,8 +42,11 @@ impl Reports {
         (Self(sender), receiver)
     }
 
-    pub fn report(&self, coordinator: &Name, report: Report) {
-        let _ = self.0.send(Outgoing::Report(coordinator.clone(), report));
+    /// `waited` is how long the job stood behind others here.
+    pub fn report(&self, coordinator: &Name, report: Report, waited: Duration) {
+        let leeway =
+            Some(waited / LEEWAY_SHARE).filter(|leeway| *leeway >= LEAST_LEEWAY).unwrap_or_default().min(MOST_LEEWAY);
+        let _ = self.0.send(Outgoing::Report(coordinator.clone(), report, leeway));
     }
 
     pub fn acknowledge(&self, delivery: Subject, kind: AckKind) {
@@ -50,12 +63,13 @@ impl Reports {
 
 pub async fn send(state: Arc<State>, mut outgoing: UnboundedReceiver<Outgoing>) {
     let (farm, mut arrived) = (&state.farm, Vec::new());
-    while outgoing.recv_many(&mut arrived, 1024).await > 0 {
+    while outgoing.recv_many(&mut arrived, MOST_AT_ONCE).await > 0 {
+        wait_for_company(&mut outgoing, &mut arrived).await;
         let (mut reports, mut acknowledgements, mut markers) =
             (HashMap::<Name, Vec<Report>>::new(), Vec::new(), Vec::new());
         for item in arrived.drain(..) {
             match item {
-                Outgoing::Report(coordinator, report) => reports.entry(coordinator).or_default().push(report),
+                Outgoing::Report(coordinator, report, _) => reports.entry(coordinator).or_default().push(report),
                 Outgoing::Acknowledgement(delivery, kind) => acknowledgements.push((delivery, kind)),
                 Outgoing::Marker(marker) => markers.push(marker),
             }
@@ -71,5 +85,21 @@ pub async fn send(state: Arc<State>, mut outgoing: UnboundedReceiver<Outgoing>) 
         }
         // Dropping a marker wakes its waiter.
         drop(markers);
+    }
+}
+
+/// Gathers more until the first report is due. Acknowledgements alone wait for nothing.
+async fn wait_for_company(outgoing: &mut UnboundedReceiver<Outgoing>, arrived: &mut Vec<Outgoing>) {
+    let (mut due, mut seen) = (None, 0);
+    while arrived.len() < MOST_AT_ONCE {
+        let now = Instant::now();
+        let leeways = arrived[seen..]
+            .iter()
+            .filter_map(|item| if let Outgoing::Report(.., leeway) = item { Some(now + *leeway) } else { None });
+        (due, seen) = (leeways.chain(due).min(), arrived.len());
+        let Some(due) = due.filter(|due| *due > now) else { return };
+        if !matches!(timeout_at(due, outgoing.recv_many(arrived, MOST_AT_ONCE)).await, Ok(1..)) {
+            return;
+        }
     }
 }

@@ -66,10 +66,10 @@ mod tests {
     fn the_tightest_cgroup_counts_and_its_page_cache_is_free() {
         let mount = tempfile::tempdir().unwrap();
         for (file, text) in [
-            ("farm/memory.max", "1000\n"),
-            ("farm/memory.current", "900\n"),
-            ("farm/memory.stat", "anon 300\ninactive_file 400\nactive_file 200\n"),
-            ("farm/worker/memory.max", "max\n"),
+            ("jobs/memory.max", "1000\n"),
+            ("jobs/memory.current", "900\n"),
+            ("jobs/memory.stat", "anon 300\ninactive_file 400\nactive_file 200\n"),
+            ("jobs/worker/memory.max", "max\n"),
             ("memory/memory.limit_in_bytes", "500\n"),
             ("memory/memory.usage_in_bytes", "450\n"),
             ("memory/memory.stat", "inactive_file 1\ntotal_inactive_file 50\n"),
@@ -77,7 +77,7 @@ mod tests {
             let path = mount.path().join(file);
             fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
         }
-        assert_eq!(free_in_cgroups(mount.path(), "0::/farm/worker\n"), Some(700));
+        assert_eq!(free_in_cgroups(mount.path(), "0::/jobs/worker\n"), Some(700));
         // In a container the group's own folder is mounted as the root.
         assert_eq!(free_in_cgroups(mount.path(), "5:cpu:/\n4:memory:/docker/abc\n0::/\n"), Some(100));
         assert_eq!(free_in_cgroups(mount.path(), "0::/other\n"), None);

@@ -64,6 +64,12 @@ pub struct Need {
     pub free_bytes: u64,
 }
 
+impl Need {
+    pub fn fits(&self) -> bool {
+        self.needed_bytes <= self.free_bytes
+    }
+}
+
 impl std::fmt::Display for Need {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} needed, {} free", HumanBytes(self.needed_bytes), HumanBytes(self.free_bytes))
@@ -92,7 +98,7 @@ impl Plan {
         let slot = LEAST_SLOT_RAM.max((weights * MIB).isqrt());
         let vram = free.vram.map(|free_bytes| Need { needed_bytes: CUDA_VRAM + weights + BATCH_VRAM, free_bytes });
         let disk = Need { needed_bytes: if cached { 0 } else { weights + sizes.other }, free_bytes: free.disk };
-        let rest_fits = vram.iter().chain([&disk]).all(|need| need.needed_bytes <= need.free_bytes);
+        let rest_fits = vram.iter().chain([&disk]).all(Need::fits);
         let slots_in_ram = slots_wanted.min((free.ram.saturating_sub(loaded) / slot) as usize);
         let ram = Need { needed_bytes: loaded + slots_in_ram.max(1) as u64 * slot, free_bytes: free.ram };
         Self { ram, vram, disk, slots_wanted, slots_fit: if rest_fits { slots_in_ram } else { 0 } }
@@ -107,7 +113,7 @@ impl Plan {
 
     /// What there is too little of, if not even one slot fits.
     pub fn shortage(&self) -> Option<String> {
-        let short = self.needs().filter(|(_, need)| need.needed_bytes > need.free_bytes);
+        let short = self.needs().filter(|(_, need)| !need.fits());
         short.map(|(name, need)| format!("{name}: {need}")).reduce(|all, next| format!("{all}; {next}"))
     }
 

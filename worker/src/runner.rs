@@ -27,6 +27,7 @@ type Event = (JobEvent, Bytes);
 /// Its channels are bounded by the deliveries that the worker holds.
 pub struct Runner {
     pub pid: u32,
+    pub slots: usize,
     orders: UnboundedSender<(ToRunner, Bytes)>,
     jobs: Mutex<HashMap<Ticket, UnboundedSender<Event>>>,
     tickets: AtomicU64,
@@ -70,6 +71,7 @@ impl Runner {
         let (orders, to_write) = mpsc::unbounded_channel();
         let runner = Arc::new(Self {
             pid: child.id().unwrap_or_default(),
+            slots: if let ToRunner::Load(order) = &first { order.slots } else { 0 },
             orders,
             jobs: Mutex::default(),
             tickets: AtomicU64::new(0),

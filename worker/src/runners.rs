@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -40,7 +39,6 @@ pub struct Runners {
 pub struct Model {
     name: Name,
     digest: Digest,
-    slots: AtomicUsize,
     turns: Arc<RwLock<()>>,
     runner: Mutex<Option<Arc<Runner>>>,
     loading: tokio::sync::Mutex<()>,
@@ -94,7 +92,7 @@ impl Runners {
                 Arc::new(Model {
                     name,
                     digest,
-                    slots: AtomicUsize::new(0),
+
                     turns: Arc::default(),
                     runner: Mutex::default(),
                     loading: Default::default(),
@@ -144,7 +142,7 @@ impl Runners {
         let folder = model_files::fetch(&self.store, folder, &manifest).await?;
         let _placing = PLACING.lock().await;
         let plan = self.place(&manifest, true).await?;
-        model.slots.store(plan.slots_fit, Relaxed);
+
         let runtime = self.device.runtime.clone();
         let order = LoadOrder {
             runtime,
@@ -177,9 +175,7 @@ impl Runners {
                 Free::now(&self.home, self.device.card.as_ref()),
             );
             let Some(shortage) = plan.shortage() else { return Ok(plan) };
-            let Some(model) =
-                (plan.disk.needed_bytes <= plan.disk.free_bytes).then(|| self.take_longest_unused()).flatten()
-            else {
+            let Some(model) = plan.disk.fits().then(|| self.take_longest_unused()).flatten() else {
                 return Err(Failure::new(
                     Code::Unavailable,
                     format!("the model does not fit on a worker ({shortage}); see `ortyard doctor`"),
@@ -210,7 +206,7 @@ impl Runners {
             model: model.name.clone(),
             digest: model.digest.clone(),
             pid: runner.pid,
-            slots: model.slots.load(Relaxed),
+            slots: runner.slots,
             busy_slots: runner.busy_slots(),
         };
         let mut runners: Vec<RunnerInfo> = self.live().into_iter().map(info).collect();

@@ -167,7 +167,9 @@ pub async fn announce(state: Arc<State>) {
     let State { lanes, farm, .. } = &*state;
     loop {
         lanes.announce_now.notified().await;
-        let announcements = std::mem::take(&mut *lanes.to_announce.lock().unwrap());
+        let mut announcements = Vec::from_iter(std::mem::take(&mut *lanes.to_announce.lock().unwrap()));
+        // An idle worker pulls from the first lane that it hears of.
+        announcements.sort_by_key(|announcement| announcement.lane.rank());
         for announcement in announcements {
             farm.tell(farm.names.announcements(), serde_json::to_vec(&announcement).expect("lanes are plain data"))
                 .await;

@@ -13,7 +13,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::task::spawn_blocking;
 
 use crate::commands::worker;
-use crate::flags::WorkerFlags;
+use crate::flags::{StoreFlags, WorkerFlags};
 use crate::signals::Signals;
 
 pub struct FarmSettings {
@@ -23,6 +23,7 @@ pub struct FarmSettings {
     pub http_port: Option<u16>,
     pub data: PathBuf,
     pub worker: Option<WorkerFlags>,
+    pub store: StoreFlags,
     /// For one command only: nobody else may connect, and nothing needs to last.
     pub private: bool,
 }
@@ -59,8 +60,14 @@ async fn serve(
 ) -> anyhow::Result<()> {
     let connect = ConnectSettings { prefix: settings.prefix, ..ConnectSettings::new(url) };
     let input_check = ortyard_runner::capability::input_check;
-    let coordinator =
-        CoordinatorSettings { connect: connect.clone(), replicas: None, http_port: settings.http_port, input_check };
+    let coordinator = CoordinatorSettings {
+        connect: connect.clone(),
+        replicas: None,
+        http_port: settings.http_port,
+        input_check,
+        room: settings.store.room(Some(settings.data)),
+        retention: settings.store.retention(),
+    };
     let coordinator = another_thread()?.spawn(Coordinator::start(coordinator));
     let (coordinator, client) = tokio::try_join!(async { coordinator.await? }, Client::connect(&connect))?;
     let mut workers = Vec::new();

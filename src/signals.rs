@@ -1,7 +1,8 @@
 //! Ctrl-C and SIGTERM.
 
+use std::time::Duration;
+
 use anyhow::Context;
-use ortyard_shared::limits::DRAIN_GRACE;
 use tokio_util::sync::CancellationToken;
 
 #[derive(Clone, Default)]
@@ -13,7 +14,7 @@ pub struct Signals {
 }
 
 impl Signals {
-    pub fn listen() -> anyhow::Result<Self> {
+    pub fn listen(grace: Duration) -> anyhow::Result<Self> {
         #[cfg(unix)]
         let (mut interrupt, mut terminate) = {
             use tokio::signal::unix::{SignalKind, signal};
@@ -26,7 +27,7 @@ impl Signals {
         tokio::spawn(async move {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
             stop.cancel();
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, () = tokio::time::sleep(DRAIN_GRACE) => {} }
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, () = tokio::time::sleep(grace) => {} }
             out_of_time.cancel();
         });
         Ok(signals)

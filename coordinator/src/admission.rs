@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ortyard_shared::blobs::{BlobRef, Bucket, check_size};
+use ortyard_shared::blobs::{BlobRef, check_size};
 use ortyard_shared::capability::Input;
 use ortyard_shared::clock::Timestamp;
 use ortyard_shared::failure::quoted;
 use ortyard_shared::job::{Job, JobSpec};
 use ortyard_shared::lane::{Lane, Placement, Way};
 use ortyard_shared::limits::DEFAULT_DEADLINE;
+use ortyard_shared::manifest::ModelRecord;
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::{Code, Failure, JobId};
 
@@ -35,15 +36,17 @@ pub async fn admit(
     mut body: Bytes,
 ) -> Result<Admitted, Failure> {
     let admitted_us = Timestamp::now();
-    let model = state.models.named(model).await?;
-    let record = &model.record;
-    if let Some(wanted) = options.digest.as_ref().filter(|wanted| **wanted != record.digest) {
-        let message = format!(
-            "the model `{}` is now {}, not {wanted}; leave out Ortyard-Digest to use it",
-            record.name, record.digest
-        );
-        return Err(Failure::new(Code::DigestMismatch, message));
+    let mut model = state.models.named(model).await?;
+    if let Some(wanted) = options.digest.as_ref().filter(|wanted| **wanted != model.record.digest) {
+        let former = match options.superseded {
+            Some(Switch::On) => Box::pin(state.models.superseded(&model, wanted)).await?,
+            _ => None,
+        };
+        let ModelRecord { name, digest, .. } = &model.record;
+        let message = format!("the model `{name}` is now {digest}, not {wanted}; leave out Ortyard-Digest to use it");
+        model = former.ok_or_else(|| Failure::new(Code::DigestMismatch, message))?;
     }
+    let record = &model.record;
     let mut blob = match &options.input {
         Some(name) => Some(Box::pin(find_input(state, name, &body)).await?),
         None => check(&model, &options, &body).await.map(|()| None)?,
@@ -56,7 +59,7 @@ pub async fn admit(
     // The request fitted a message, but would not with what is put around it.
     let spilled = body.len() > state.farm.inline_limit();
     if spilled {
-        blob = Some(Box::pin(Bucket::blobs(&state.farm).put_new("input", &std::mem::take(&mut body))).await?);
+        blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(&mut body))).await?);
     }
     let lane = Lane {
         way,
@@ -85,7 +88,7 @@ impl Admitted {
     /// Removes what admission stored, once no worker will need it.
     pub async fn discard(&self, state: &State) {
         if let Some(blob) = self.job.spec.blob.as_ref().filter(|_| self.spilled)
-            && let Err(error) = Box::pin(Bucket::blobs(&state.farm).delete(&blob.name)).await
+            && let Err(error) = Box::pin(state.blobs().delete(&blob.name)).await
         {
             tracing::warn!(%error, "could not remove an input");
         }
@@ -116,6 +119,6 @@ async fn find_input(state: &State, name: &str, body: &Bytes) -> Result<BlobRef, 
             state.farm.names.blobs_bucket()
         ))
     };
-    let blob = Bucket::blobs(&state.farm).find(name).await?.ok_or_else(missing)?;
+    let blob = state.blobs().find(name).await?.ok_or_else(missing)?;
     check_size("input", blob.size).map(|()| blob)
 }

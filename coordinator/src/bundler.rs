@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use ortyard_shared::bundle::{self, BUNDLE_BYTES, JobBundle};
 use ortyard_shared::create_once::publish_failure;
+use ortyard_shared::history::History;
 use ortyard_shared::job::Job;
 use ortyard_shared::lane::Announcement;
 use ortyard_shared::limits::ENVELOPE_BYTES;
@@ -44,7 +45,7 @@ impl Paces {
 pub async fn bundle(state: Arc<State>, mut jobs: UnboundedReceiver<ToBundle>) {
     let mut arrived = Vec::new();
     while jobs.recv_many(&mut arrived, 8 * MAX_JOBS).await > 0 {
-        let mut by_lane: Vec<(Arc<Announcement>, Vec<Job>)> = Vec::new();
+        let mut by_lane: Vec<(Arc<Announcement>, Vec<_>)> = Vec::new();
         for (lane, job) in arrived.drain(..) {
             match by_lane.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &lane)) {
                 Some((_, jobs)) => jobs.push(job),
@@ -55,7 +56,9 @@ pub async fn bundle(state: Arc<State>, mut jobs: UnboundedReceiver<ToBundle>) {
         let mut sends = Vec::new();
         for (lane, jobs) in by_lane {
             let max_jobs = state.runs.paces.jobs_a_bundle(&lane.lane.digest);
-            let packs = bundle::pack(jobs, max_jobs, max_bytes, |job| job.body.len() + SPEC_BYTES);
+            let packs = bundle::pack(jobs, max_jobs, max_bytes, |(job, history)| {
+                job.body.len() + if history.setbacks.is_empty() { SPEC_BYTES } else { ENVELOPE_BYTES }
+            });
             sends.extend(packs.into_iter().map(|jobs| send(&state, lane.clone(), jobs)));
         }
         join_all(sends).await;
@@ -63,7 +66,7 @@ pub async fn bundle(state: Arc<State>, mut jobs: UnboundedReceiver<ToBundle>) {
 }
 
 #[tracing::instrument(level = "debug", name = "queue", skip_all, fields(jobs = jobs.len()))]
-async fn send(state: &State, lane: Arc<Announcement>, jobs: Vec<Job>) {
+async fn send(state: &State, lane: Arc<Announcement>, jobs: Vec<(Job, History)>) {
     let bundle = JobBundle { coordinator: state.id.clone(), jobs };
     let subject = lane.lane.subject(&state.farm.names, state.id.as_str());
     let publish = async { state.farm.jetstream.publish(subject, bundle::encode(&bundle)).await?.await };

@@ -41,8 +41,9 @@ type Idle = Option<((i128, u64), Instant)>;
 
 pub struct Lanes {
     farm: Connection,
-    replicas: usize,
+    pub replicas: usize,
     runs: Mutex<Survey>,
+    submitted: Mutex<HashMap<Lane, consumer::Info>>,
     open: Mutex<HashMap<Lane, Arc<OnceCell<Arc<Announcement>>>>>,
     to_announce: Mutex<HashSet<Announcement>>,
     announce_now: Notify,
@@ -56,6 +57,7 @@ impl Lanes {
             farm: farm.clone(),
             replicas,
             runs: Mutex::new(Survey { began: Instant::now(), finished_up_to: HashMap::new() }),
+            submitted: Mutex::default(),
             open: Mutex::default(),
             to_announce: Mutex::default(),
             announce_now: Notify::new(),
@@ -102,10 +104,18 @@ impl Lanes {
 
     /// Removes a `run` message that no worker is there to take.
     pub async fn abandon(&self, receipt: Receipt) {
-        if let Ok(runs) = self.farm.jetstream.get_stream_no_info(self.farm.names.queue_stream(Way::Run)).await {
-            // Its bundle-mates may have removed it already.
-            let _ = runs.delete_message(receipt.sequence).await;
-        }
+        // If this fails, the job runs for nobody.
+        let _ = self.farm.delete_message(&self.farm.names.queue_stream(Way::Run), receipt.sequence).await;
+    }
+
+    pub async fn close(&self, lane: &consumer::Info) -> Result<(), Failure> {
+        self.forget_open();
+        let deleted = self.farm.jetstream.delete_consumer_from_stream(&lane.name, &lane.stream_name).await;
+        deleted.map(drop).map_err(|error| Failure::unavailable("remove a queue", error))
+    }
+
+    pub fn forget_open(&self) {
+        self.open.lock().unwrap().clear();
     }
 
     pub fn announce(&self, announcement: &Announcement) {
@@ -121,18 +131,33 @@ impl Lanes {
         self.survey_now.notify_one();
     }
 
-    /// The lanes of one stream that hold unfinished work.
-    pub async fn with_work(&self, way: Way) -> anyhow::Result<Vec<(Lane, consumer::Info)>> {
-        let stream = self.farm.jetstream.get_stream_no_info(self.farm.names.queue_stream(way)).await?;
-        let consumers: Vec<consumer::Info> = stream.consumers().try_collect().await?;
+    pub async fn all(&self, way: Way) -> Result<Vec<(Lane, consumer::Info)>, Failure> {
+        let list = async {
+            let stream = self.farm.jetstream.get_stream_no_info(self.farm.names.queue_stream(way)).await?;
+            anyhow::Ok(stream.consumers().try_collect().await?)
+        };
+        let consumers: Vec<consumer::Info> =
+            list.await.map_err(|error| Failure::unavailable("list the queues", error))?;
         // A consumer can be lost with the server's memory; the next job in its lane then makes it again.
         let existing: HashSet<&str> = consumers.iter().map(|info| info.name.as_str()).collect();
         let exists = |open: &Arc<Announcement>| open.lane.way != way || existing.contains(open.consumer.as_str());
         self.open.lock().unwrap().retain(|_, cell| cell.get().is_none_or(exists));
-        let busy = consumers.into_iter().filter(|info| info.num_pending > 0 || info.num_ack_pending > 0);
-        Ok(busy
+        // The others are scans.
+        let durable = consumers.into_iter().filter(|info| info.config.durable_name.is_some());
+        Ok(durable
             .filter_map(|info| Some((Lane::from_subject(&self.farm.names, &info.config.filter_subject)?, info)))
             .collect())
+    }
+
+    /// The lanes of one stream that hold unfinished work.
+    pub async fn with_work(&self, way: Way) -> Result<Vec<(Lane, consumer::Info)>, Failure> {
+        let lanes = self.all(way).await?.into_iter();
+        Ok(lanes.filter(|(_, info)| info.num_pending > 0 || info.num_ack_pending > 0).collect())
+    }
+
+    /// The lanes of submitted jobs that had work at the last survey.
+    pub fn last_seen_with_work(&self) -> HashMap<Lane, consumer::Info> {
+        self.submitted.lock().unwrap().clone()
     }
 
     pub async fn stream_info(&self, way: Way) -> anyhow::Result<stream::Info> {
@@ -151,6 +176,9 @@ impl Lanes {
         if !idle.is_some_and(|(then, at)| then == newest && at.elapsed() < IDLE_TRUSTED) {
             let lanes = self.with_work(way).await?;
             *idle = lanes.is_empty().then_some((newest, survey.began));
+            if way == Way::Submit {
+                *self.submitted.lock().unwrap() = lanes.iter().cloned().collect();
+            }
             for (lane, info) in lanes {
                 survey.finished_up_to.insert(info.name.clone(), info.ack_floor.stream_sequence);
                 self.announce(&Announcement { lane, consumer: info.name });

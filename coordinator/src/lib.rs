@@ -3,21 +3,25 @@
 
 mod admission;
 mod bundler;
-mod caller;
+
 mod http;
 mod lanes;
 mod models;
 mod requests;
+mod room;
 mod runs;
+mod scan;
 mod service;
 mod status;
 mod storage;
 mod submitted;
+mod sweep;
 mod workers;
 
 use std::sync::Arc;
 
 use ortyard_shared::Name;
+use ortyard_shared::blobs::Bucket;
 use ortyard_shared::capability::InputCheckFactory;
 use ortyard_shared::connection::{ConnectSettings, Connection};
 use ortyard_shared::job_store::JobStore;
@@ -26,12 +30,17 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use room::RoomSettings;
+pub use sweep::Retention;
+
 pub struct CoordinatorSettings {
     pub connect: ConnectSettings,
     /// Copies of each stream, on a cluster. `None` keeps what is there, and is 1 for a new farm.
     pub replicas: Option<usize>,
     pub http_port: Option<u16>,
     pub input_check: InputCheckFactory,
+    pub room: RoomSettings,
+    pub retention: Retention,
 }
 
 /// What every request can reach.
@@ -44,13 +53,21 @@ struct State {
     jobs: JobStore,
     lanes: lanes::Lanes,
     models: models::Models,
+    room: room::Room,
     runs: runs::Runs,
+    sweeper: sweep::Sweeper,
     workers: workers::Workers,
     service: service::Service,
     requests: TaskTracker,
     draining: CancellationToken,
     /// Set when draining has taken too long.
     giving_up: CancellationToken,
+}
+
+impl State {
+    fn blobs(&self) -> Bucket {
+        Bucket::blobs(&self.farm)
+    }
 }
 
 pub struct Coordinator {
@@ -69,7 +86,9 @@ impl Coordinator {
             jobs: JobStore::start(&farm),
             lanes: lanes::Lanes::open(&farm, replicas).await?,
             models: models::Models::new(&farm, settings.input_check),
+            room: room::Room::new(settings.room),
             runs,
+            sweeper: sweep::Sweeper::new(settings.retention),
             front_door: Connection::open(&settings.connect, "requests").await?,
             workers: workers::Workers::new(&farm),
             service: service::Service::default(),
@@ -81,6 +100,7 @@ impl Coordinator {
         let mut chores = JoinSet::new();
         chores.spawn(lanes::announce(state.clone()));
         chores.spawn(lanes::survey(state.clone()));
+        chores.spawn(sweep::sweep(state.clone()));
         chores.spawn(bundler::bundle(state.clone(), to_bundle));
         chores.spawn(models::follow_changes(state.clone()).await?);
         chores.spawn(workers::follow_adverts(state.clone()).await?);

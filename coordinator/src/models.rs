@@ -10,7 +10,7 @@ use ortyard_shared::capability::{InputCheck, InputCheckFactory};
 use ortyard_shared::connection::Connection;
 use ortyard_shared::manifest::{ModelInfo, ModelList, ModelRecord};
 use ortyard_shared::model_store::{ModelStore, unknown_model};
-use ortyard_shared::{Failure, Name};
+use ortyard_shared::{Digest, Failure, Name};
 
 use crate::State;
 
@@ -27,11 +27,13 @@ pub struct Models {
     store: ModelStore,
     input_check: InputCheckFactory,
     recent: Cache<Name, Arc<Model>>,
+    former: Cache<(Name, Digest), Option<Arc<Model>>>,
 }
 
 impl Models {
     pub fn new(farm: &Connection, input_check: InputCheckFactory) -> Self {
-        Self { store: ModelStore::new(farm), input_check, recent: Cache::builder().time_to_live(REMEMBER).build() }
+        let (recent, former) = (Cache::builder().time_to_live(REMEMBER), Cache::builder().time_to_live(REMEMBER));
+        Self { store: ModelStore::new(farm), input_check, recent: recent.build(), former: former.build() }
     }
 
     pub async fn named(&self, name: &str) -> Result<Arc<Model>, Failure> {
@@ -43,23 +45,31 @@ impl Models {
     }
 
     async fn read(&self, name: &Name) -> Result<Arc<Model>, Failure> {
-        let record = self.store.record(name).await?.ok_or_else(|| unknown_model(name.as_str()))?;
+        self.open(self.store.record(name).await?.ok_or_else(|| unknown_model(name.as_str()))?).await
+    }
+
+    /// A version that the name of `model` had before, if it is still stored.
+    pub async fn superseded(&self, model: &Model, wanted: &Digest) -> Result<Option<Arc<Model>>, Failure> {
+        let Some((digest, revision)) = model.record.superseded.iter().find(|(digest, _)| digest == wanted) else {
+            return Ok(None);
+        };
+        let read = async {
+            let record = ModelRecord { digest: digest.clone(), revision: revision.clone(), ..model.record.clone() };
+            if self.store.has_manifest(digest).await? { self.open(record).await.map(Some) } else { Ok(None) }
+        };
+        self.former.try_get_with((model.record.name.clone(), digest.clone()), read).await.map_err(Arc::unwrap_or_clone)
+    }
+
+    async fn open(&self, record: ModelRecord) -> Result<Arc<Model>, Failure> {
         let manifest = self.store.manifest(&record.digest).await?;
         Ok(Arc::new(Model { check: (self.input_check)(&manifest)?, capability: manifest.capability, record }))
     }
 
     pub async fn list(&self) -> Result<ModelList, Failure> {
-        let info = async |name: Name| match self.store.record(&name).await? {
-            Some(record) => Ok(Some(ModelInfo::new(&record, &self.store.manifest(&record.digest).await?))),
-            None => Ok::<_, Failure>(None),
+        let info = async |record: ModelRecord| {
+            self.store.manifest(&record.digest).await.map(|manifest| ModelInfo::new(&record, &manifest))
         };
-        Ok(ModelList {
-            models: try_join_all(self.store.names().await?.into_iter().map(info))
-                .await?
-                .into_iter()
-                .flatten()
-                .collect(),
-        })
+        Ok(ModelList { models: try_join_all(self.store.records().await?.into_iter().map(info)).await? })
     }
 }
 
@@ -68,6 +78,8 @@ pub async fn follow_changes(state: Arc<State>) -> anyhow::Result<impl Future<Out
     Ok(async move {
         while changes.next().await.is_some() {
             state.models.recent.invalidate_all();
+            // A version that comes back may have had its lanes removed by another coordinator.
+            state.lanes.forget_open();
         }
     })
 }

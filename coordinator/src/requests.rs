@@ -7,13 +7,13 @@ use async_nats::Message;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use ortyard_shared::advert::WorkerList;
+use ortyard_shared::caller::{Caller, json};
 use ortyard_shared::failure::quoted;
 use ortyard_shared::limits::{HEARTBEAT, MAX_OPEN_REQUEST_BYTES, MAX_OPEN_REQUESTS};
 use ortyard_shared::options::Options;
 use ortyard_shared::{Code, Failure};
 use tokio::sync::Semaphore;
 
-use crate::caller::Caller;
 use crate::{State, runs, status, submitted};
 
 pub const QUEUE_GROUP: &str = "coordinators";
@@ -90,13 +90,16 @@ async fn route(state: &State, caller: &Caller<'_>, message: Message) -> Result<B
         ("submit", _) => Box::pin(submitted::submit(state, rest, options, message.payload)).await,
         ("job", Some(("get", id))) => Box::pin(submitted::get(state, &id.parse()?)).await,
         ("job", Some(("wait", id))) => Box::pin(submitted::wait(state, caller, &id.parse()?, &options)).await,
+        ("job", Some(("cancel", id))) => Box::pin(submitted::cancel(state, &id.parse()?)).await,
+        ("job", Some(("retry", id))) => Box::pin(submitted::retry(state, &id.parse()?, options)).await,
+        ("job", Some(("delete", id))) => Box::pin(submitted::delete(state, &id.parse()?)).await,
+        ("job", None) if rest == "list" => Ok(json(&Box::pin(submitted::list(state, &message.payload)).await?)),
         ("workers", _) => Ok(json(&WorkerList { workers: Box::pin(state.workers.list()).await })),
         ("models", _) => Ok(json(&Box::pin(state.models.list()).await?)),
         ("status", _) => Ok(json(&Box::pin(status::status(state)).await?)),
-        _ => Err(Failure::invalid(format!("{} is not a request: use job.get.<id> or job.wait.<id>", quoted(request)))),
+        _ => Err(Failure::invalid(format!(
+            "{} is not a request: use job.get.<id>, job.wait.<id>, job.cancel.<id>, job.retry.<id>, job.delete.<id> or job.list",
+            quoted(request)
+        ))),
     }
-}
-
-fn json(value: &impl serde::Serialize) -> Bytes {
-    serde_json::to_vec(value).expect("replies are plain data").into()
 }

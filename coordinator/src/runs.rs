@@ -8,9 +8,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use ortyard_shared::bundle::{self, News, Report};
+use ortyard_shared::caller::Caller;
+use ortyard_shared::history::History;
 use ortyard_shared::job::Job;
 use ortyard_shared::lane::{Announcement, Way};
-use ortyard_shared::limits::{HEARTBEAT, RUN_WITHOUT_WORKER};
+use ortyard_shared::limits::{HEARTBEAT, RUN_WITH_FAULTS, RUN_WITHOUT_WORKER};
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Code, Failure, JobId};
@@ -21,7 +23,7 @@ use tracing::Instrument;
 use crate::State;
 use crate::admission::{Admitted, admit};
 use crate::bundler::Paces;
-use crate::caller::Caller;
+
 use crate::lanes::Receipt;
 use crate::workers::no_worker;
 
@@ -29,7 +31,7 @@ use crate::workers::no_worker;
 const QUEUE_TRIES: u32 = 40;
 const QUEUE_PAUSE: Duration = Duration::from_millis(250);
 
-pub type ToBundle = (Arc<Announcement>, Job);
+pub type ToBundle = (Arc<Announcement>, (Job, History));
 
 /// The table is bounded by the limit on open requests, and so are its channels.
 pub struct Runs {
@@ -50,9 +52,9 @@ impl Runs {
         (Self { waiting: Mutex::default(), to_bundle, paces: Paces::default() }, receiver)
     }
 
-    pub fn queued(&self, jobs: &[Job], outcome: &Result<Receipt, Failure>) {
+    pub fn queued(&self, jobs: &[(Job, History)], outcome: &Result<Receipt, Failure>) {
         let mut waiting = self.waiting.lock().unwrap();
-        for job in jobs {
+        for (job, _) in jobs {
             match (waiting.get_mut(&job.spec.id), outcome) {
                 (Some(run), Ok(receipt)) => run.receipt = Some(*receipt),
                 (Some(run), Err(failure)) => drop(run.events.send(Err(failure.clone()))),
@@ -81,6 +83,7 @@ pub async fn run(
         admitted: &admitted,
         heartbeats,
         next_chunk,
+        history: History::default(),
         faults: 0,
         queued_in: None,
         seems_lost: false,
@@ -92,7 +95,7 @@ pub async fn run(
     admitted.discard(state).await;
     match outcome {
         Err(failure) if failure.code == Code::DeadlineExceeded => {
-            Ok(JobResult::ended(lane, spec, Some(failure)).encode())
+            Ok(JobResult::ended(lane, spec, run.history, Some(failure)).encode())
         }
         outcome => outcome,
     }
@@ -104,6 +107,7 @@ struct Run<'a> {
     admitted: &'a Admitted,
     heartbeats: bool,
     next_chunk: u32,
+    history: History,
     faults: u32,
     queued_in: Option<Arc<Announcement>>,
     seems_lost: bool,
@@ -128,7 +132,11 @@ impl Run<'_> {
                         self.next_chunk += 1;
                         self.caller.chunk(seq, reply).await;
                     },
-                    Ok(Report { news: News::HandedBack, .. }) => self.queue().await?,
+                    Ok(Report { news: News::PutBack { history, pause }, .. }) => {
+                        self.history = history;
+                        sleep(pause.min(HEARTBEAT).min(job.spec.time_left())).await;
+                        self.queue().await?;
+                    }
                     Err(failure) => {
                         self.pause_after(failure).await?;
                         self.queue().await?;
@@ -155,7 +163,7 @@ impl Run<'_> {
         }
         self.queued_in = Some(lane.clone());
         self.seems_lost = false;
-        runs.to_bundle.send((lane, self.admitted.job.clone())).map_err(|_| stopping())
+        runs.to_bundle.send((lane, (self.admitted.job.clone(), self.history.clone()))).map_err(|_| stopping())
     }
 
     async fn pause_after(&mut self, failure: Failure) -> Result<(), Failure> {
@@ -176,15 +184,18 @@ impl Run<'_> {
             return Err(stopping());
         }
         let receipt = runs.waiting.lock().unwrap().get(&job.spec.id).and_then(|waiting| waiting.receipt);
-        if workers.any_serving(&lane.placement) {
+        let hopeless = if workers.any_serving(&lane.placement) {
             self.unserved_since = None;
-        } else if self.unserved_since.get_or_insert_with(Instant::now).elapsed() > RUN_WITHOUT_WORKER
-            || draining.is_cancelled()
-        {
+            workers.why_all_rest(lane).filter(|_| job.spec.admitted_us.elapsed() > RUN_WITH_FAULTS)
+        } else {
+            let waited = self.unserved_since.get_or_insert_with(Instant::now).elapsed();
+            (waited > RUN_WITHOUT_WORKER || draining.is_cancelled()).then(|| no_worker(&lane.placement))
+        };
+        if let Some(failure) = hopeless {
             if let Some(receipt) = receipt {
                 lanes.abandon(receipt).await;
             }
-            return Err(no_worker(&lane.placement));
+            return Err(failure);
         }
         if self.heartbeats {
             self.caller.heartbeat().await;

@@ -1,15 +1,14 @@
 //! The farm at a glance.
 
-use std::time::SystemTime;
-
 use async_nats::jetstream::consumer;
-use ortyard_shared::advert::Slots;
+
 use ortyard_shared::clock::Timestamp;
 use ortyard_shared::lane::Way;
 use ortyard_shared::status::{QueueStatus, Status};
 use ortyard_shared::{Failure, VERSION};
 
 use crate::State;
+use crate::scan::stored_at;
 
 pub async fn status(state: &State) -> Result<Status, Failure> {
     gather(state).await.map_err(|error| Failure::unavailable("read the queues", error))
@@ -20,8 +19,7 @@ async fn gather(state: &State) -> anyhow::Result<Status> {
     let mut queues = Vec::new();
     for way in [Way::Run, Way::Submit] {
         for (lane, info) in state.lanes.with_work(way).await? {
-            let oldest_age_s =
-                oldest_waiting(state, &info).await.map(|stored| Timestamp::now().since(stored).as_secs_f64());
+            let oldest_age_s = oldest_waiting(state, &info).await.map(|stored| stored.elapsed().as_secs_f64());
             queues.push(QueueStatus {
                 lane,
                 queued: info.num_pending,
@@ -34,10 +32,7 @@ async fn gather(state: &State) -> anyhow::Result<Status> {
         version: VERSION.to_owned(),
         nats_version: state.farm.nats.server_info().version,
         worker_count: workers.len(),
-        slots: Slots {
-            total: workers.iter().map(|worker| worker.slots.total).sum(),
-            free: workers.iter().map(|worker| worker.slots.free).sum(),
-        },
+        slots: workers.iter().map(|worker| worker.slots).sum(),
         jobs_per_s: workers.iter().fold(0.0, |sum, worker| sum + worker.jobs_per_s),
         stored_jobs: state.lanes.stream_info(Way::Submit).await?.state.messages,
         queues,
@@ -48,5 +43,5 @@ async fn gather(state: &State) -> anyhow::Result<Status> {
 async fn oldest_waiting(state: &State, lane: &consumer::Info) -> Option<Timestamp> {
     let stream = state.farm.jetstream.get_stream_no_info(&lane.stream_name).await.ok()?;
     let next = stream.get_first_raw_message_by_subject(&lane.config.filter_subject, lane.delivered.stream_sequence + 1);
-    Some(SystemTime::from(next.await.ok()?.time).into())
+    Some(stored_at(next.await.ok()?.time))
 }

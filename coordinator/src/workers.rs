@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use ortyard_shared::advert::{Advert, WorkerState};
 use ortyard_shared::connection::Connection;
-use ortyard_shared::lane::Placement;
+use ortyard_shared::lane::{Lane, Placement};
 use ortyard_shared::limits::ADVERT_LIFE;
 use ortyard_shared::{Code, Failure, Name};
 use tokio::sync::watch;
@@ -27,7 +27,9 @@ impl Heard {
     }
 
     fn serving(&self, placement: &Placement) -> impl Iterator<Item = &Advert> {
-        self.live().map(|(_, advert)| advert).filter(|advert| placement.admits(advert.flavour, advert.pool.as_ref()))
+        self.live()
+            .map(|(_, advert)| advert)
+            .filter(|advert| advert.state != WorkerState::Drained && advert.fits(placement))
     }
 
     fn any_ready(&self, placement: &Placement) -> bool {
@@ -89,6 +91,19 @@ impl Workers {
         self.heard.borrow().serving(placement).next().is_some()
     }
 
+    pub fn any_ready(&self, placement: &Placement) -> bool {
+        self.heard.borrow().any_ready(placement)
+    }
+
+    /// Why no worker pulls from this lane, if all that could have stopped.
+    pub fn why_all_rest(&self, lane: &Lane) -> Option<Failure> {
+        let heard = self.heard.borrow();
+        let rests: Option<Vec<_>> =
+            heard.serving(&lane.placement).map(|advert| advert.rest_from(&lane.digest)).collect();
+        let message = format!("every worker has stopped pulling this model for now: {}", rests?.first()?.reason);
+        Some(Failure::new(Code::Unavailable, message))
+    }
+
     pub fn is_alive(&self, worker: &Name) -> bool {
         self.heard.borrow().live().any(|(_, advert)| advert.id == *worker)
     }
@@ -104,9 +119,10 @@ pub async fn follow_adverts(state: Arc<State>) -> anyhow::Result<impl Future<Out
                 continue;
             };
             state.workers.heard.send_modify(|Heard(heard)| {
-                if advert.state == WorkerState::Stopped {
-                    heard.remove(&advert.id);
-                } else if heard.insert(advert.id.clone(), (Instant::now(), advert)).is_none() {
+                let (id, now_is) = (advert.id.clone(), advert.state);
+                if now_is == WorkerState::Stopped {
+                    heard.remove(&id);
+                } else if heard.insert(id, (Instant::now(), advert)).is_none_or(|(_, before)| before.state != now_is) {
                     heard.retain(|_, (at, _)| at.elapsed() < ADVERT_LIFE);
                     state.lanes.survey_soon();
                 }

@@ -3,13 +3,16 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
+use tokio::sync::Notify;
 
 use crate::child::tie_to_parent;
+use crate::host::memory::free_disk;
 
 /// A client cannot see how a server syncs, but it can see this name.
 pub const SYNCED_SERVER_NAME: &str = "ortyard-up";
@@ -17,6 +20,12 @@ const RESTART_TRIES: u32 = 10;
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
 #[cfg(unix)]
 const STOP_GRACE: Duration = Duration::from_secs(10);
+
+/// The server's own limit would be fixed when it starts. Coordinators watch the disk instead.
+const NO_STORE_LIMIT: &str = "1024TB";
+/// After a failed write the server takes no more until it is started again.
+const WRITE_FAILED: [&str; 3] = ["will be DISABLED", "critical write error", "no space left on device"];
+const ROOM_TO_START: u64 = 8 << 20;
 
 pub struct NatsSettings {
     pub program: PathBuf,
@@ -30,6 +39,8 @@ pub struct NatsSettings {
 pub struct NatsProcess {
     settings: NatsSettings,
     child: Child,
+    /// Set when this child can no longer write.
+    frozen: Arc<Notify>,
     _data_lock: File,
 }
 
@@ -41,12 +52,13 @@ impl NatsProcess {
             Some(token) => ("2m", format!("authorization {{ token: \"{token}\" }}\n")),
             None => ("always", format!("server_name: {SYNCED_SERVER_NAME}\n")),
         };
-        let config =
-            format!("max_payload: 8MB\nmax_pending: 256MB\njetstream {{ sync_interval: \"{sync}\" }}\n{access}");
+        let config = format!(
+            "max_payload: 8MB\nmax_pending: 256MB\njetstream {{ sync_interval: \"{sync}\", max_file_store: {NO_STORE_LIMIT} }}\n{access}"
+        );
         fs::write(settings.data.join(CONFIG_FILE), config).context("cannot write the settings of nats-server")?;
-        let child;
-        (child, settings.port) = launch(&settings).await?;
-        Ok(Self { settings, child, _data_lock: data_lock })
+        let (child, frozen);
+        (child, settings.port, frozen) = launch(&settings).await?;
+        Ok(Self { settings, child, frozen, _data_lock: data_lock })
     }
 
     pub fn port(&self) -> u16 {
@@ -56,12 +68,22 @@ impl NatsProcess {
     /// Returns only when the server has died and cannot be started again.
     pub async fn keep_alive(&mut self) -> anyhow::Error {
         loop {
-            let status = self.child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
-            tracing::warn!(status, "nats-server stopped; starting it again");
+            tokio::select! {
+                status = self.child.wait() => {
+                    let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+                    tracing::warn!(status, "nats-server stopped; starting it again");
+                }
+                () = self.frozen.notified() => {
+                    tracing::error!("nats-server cannot write; it is started again as soon as its disk has room");
+                    self.until_disk_has_room().await;
+                    self.stop().await;
+                }
+            }
             for tries in 1.. {
+                self.until_disk_has_room().await;
                 match launch(&self.settings).await {
-                    Ok((child, _)) => {
-                        self.child = child;
+                    Ok(started) => {
+                        (self.child, _, self.frozen) = started;
                         break;
                     }
                     Err(error) if tries == RESTART_TRIES => return error,
@@ -71,7 +93,13 @@ impl NatsProcess {
         }
     }
 
-    pub async fn stop(mut self) {
+    async fn until_disk_has_room(&self) {
+        while free_disk(&self.settings.data).is_ok_and(|free| free < ROOM_TO_START) {
+            tokio::time::sleep(RESTART_PAUSE).await;
+        }
+    }
+
+    pub async fn stop(&mut self) {
         #[cfg(unix)]
         if let Some(pid) = self.child.id().and_then(|pid| rustix::process::Pid::from_raw(pid as i32))
             && rustix::process::kill_process(pid, rustix::process::Signal::TERM).is_ok()
@@ -101,7 +129,7 @@ fn claim(data: &Path) -> anyhow::Result<File> {
     }
 }
 
-async fn launch(settings: &NatsSettings) -> anyhow::Result<(Child, u16)> {
+async fn launch(settings: &NatsSettings) -> anyhow::Result<(Child, u16, Arc<Notify>)> {
     let port = if settings.port == 0 { "-1".to_owned() } else { settings.port.to_string() };
     let mut command = Command::new(&settings.program);
     command.args(["--addr", "127.0.0.1", "--port", &port, "--jetstream", "--store_dir"]).arg(&settings.data);
@@ -109,21 +137,22 @@ async fn launch(settings: &NatsSettings) -> anyhow::Result<(Child, u16)> {
     tie_to_parent(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()));
     let mut child = command.spawn().with_context(|| format!("cannot start {}", settings.program.display()))?;
     let mut log = BufReader::new(child.stderr.take().expect("stderr is piped")).split(b'\n');
-    let (mut port, mut last_line) = (None, String::new());
+    let (mut port, mut last_line, frozen) = (None, String::new(), Arc::new(Notify::new()));
     while let Some(line) = log.next_segment().await? {
         last_line = String::from_utf8_lossy(&line).trim_end().to_owned();
         if let Some((_, listening)) = last_line.split_once("Listening for client connections on 127.0.0.1:") {
             port = listening.parse().ok();
         } else if let Some(port) = port.filter(|_| last_line.ends_with("Server is ready")) {
             tracing::info!(pid = child.id(), port, "nats-server started");
+            let told = frozen.clone();
             tokio::spawn(async move {
                 while let Ok(Some(line)) = log.next_segment().await {
-                    relay(&String::from_utf8_lossy(&line));
+                    relay(&String::from_utf8_lossy(&line), &told);
                 }
             });
-            return Ok((child, port));
+            return Ok((child, port, frozen));
         } else {
-            relay(&last_line);
+            relay(&last_line, &frozen);
         }
     }
     let cause = last_line.rsplit("[FTL] ").next().unwrap_or_default();
@@ -131,7 +160,10 @@ async fn launch(settings: &NatsSettings) -> anyhow::Result<(Child, u16)> {
     bail!("nats-server did not start: {cause}{hint}")
 }
 
-fn relay(line: &str) {
+fn relay(line: &str, frozen: &Notify) {
+    if WRITE_FAILED.iter().any(|words| line.contains(words)) {
+        frozen.notify_one();
+    }
     match ["[WRN] ", "[ERR] "].into_iter().find_map(|level| line.split_once(level)) {
         Some((_, message)) => tracing::warn!("nats-server: {}", message.trim_end()),
         None => tracing::debug!("nats-server: {}", line.trim_end()),

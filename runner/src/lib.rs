@@ -5,6 +5,7 @@ pub mod capability;
 pub mod describe;
 mod device;
 mod engine;
+mod interrupt;
 pub mod onnx;
 mod session;
 mod trial;
@@ -37,8 +38,9 @@ pub fn serve() -> anyhow::Result<()> {
         }
         _ => bail!("a runner is started by a worker"),
     };
-    let runs_on_cpu = engine.as_ref().is_some_and(|loaded| loaded.runs_on_cpu);
-    link.outbox.send(&FromRunner::Loaded(version.map(|version| Ready { version, runs_on_cpu })), &[]);
+    let (runs_on_cpu, divisible) =
+        engine.as_ref().map(|loaded| (loaded.runs_on_cpu, loaded.divisible)).unwrap_or_default();
+    link.outbox.send(&FromRunner::Loaded(version.map(|version| Ready { version, runs_on_cpu, divisible })), &[]);
     link.outbox.flush();
     engine.map_or_else(|| engine::exit_now(0), |loaded| (loaded.serve)(link))
 }

@@ -13,6 +13,7 @@ use ortyard_shared::frames::{LoadOrder, Runtime};
 use ortyard_shared::manifest::GRAPH_FILE;
 
 use crate::device::{self, Tuning};
+use crate::interrupt::Interrupt;
 
 const ELEMENT_TYPES: [(Datatype, TensorElementType); 14] = [
     (Datatype::Bool, TensorElementType::Bool),
@@ -80,7 +81,7 @@ impl Session {
         let results: Vec<Option<DynValue>> = unsafe {
             ort::Error::result_from_status((ort::api().Run)(
                 self.session.ptr().cast_mut(),
-                ptr::null(),
+                Interrupt::run_options(),
                 name_pointers.as_ptr(),
                 value_pointers.as_ptr(),
                 inputs.len(),

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Name;
-use crate::lane::Flavour;
+use crate::lane::{Flavour, Placement};
+use crate::{Digest, Name};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Advert {
@@ -26,8 +26,20 @@ pub struct Advert {
     /// The models that have a live runner here.
     pub models: Vec<Name>,
     pub runners: Vec<RunnerInfo>,
+    /// The models that it has stopped pulling for now.
+    pub resting: Vec<Rest>,
     pub jobs_done: u64,
     pub jobs_per_s: f64,
+}
+
+impl Advert {
+    pub fn fits(&self, placement: &Placement) -> bool {
+        placement.admits(self.flavour, self.pool.as_ref())
+    }
+
+    pub fn rest_from(&self, model: &Digest) -> Option<&Rest> {
+        self.resting.iter().find(|rest| rest.digest == *model)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,6 +47,8 @@ pub struct Advert {
 pub enum WorkerState {
     Ready,
     Draining,
+    /// It holds no job and no model, and waits for `resume`.
+    Drained,
     Stopped,
 }
 
@@ -48,14 +62,39 @@ impl std::fmt::Display for WorkerState {
 pub struct Slots {
     pub total: usize,
     pub free: usize,
+    pub active: usize,
+    /// Jobs that wait for a slot, or for a management step of their model.
+    pub waiting_runs: usize,
+    /// Loads, unloads and resizes that wait for older jobs.
+    pub waiting_management: usize,
+}
+
+impl std::iter::Sum for Slots {
+    fn sum<I: Iterator<Item = Self>>(workers: I) -> Self {
+        workers.fold(Self::default(), |sum, more| Self {
+            total: sum.total + more.total,
+            free: sum.free + more.free,
+            active: sum.active + more.active,
+            waiting_runs: sum.waiting_runs + more.waiting_runs,
+            waiting_management: sum.waiting_management + more.waiting_management,
+        })
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rest {
+    pub model: Name,
+    pub digest: Digest,
+    pub reason: String,
+    pub retry_in_s: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunnerInfo {
     pub model: Name,
-    pub digest: crate::Digest,
+    pub digest: Digest,
     pub pid: u32,
-    /// Fewer than the worker has, if memory is short.
+    /// Fewer than the worker has, if memory is short or the model is limited.
     pub slots: usize,
     pub busy_slots: usize,
 }

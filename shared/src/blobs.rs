@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::jetstream::object_store::{InfoErrorKind, ObjectInfo, ObjectMetadata, ObjectStore};
+use async_nats::jetstream::object_store::{ObjectInfo, ObjectMetadata, ObjectStore};
 use base64::Engine;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,17 @@ impl From<ObjectInfo> for BlobRef {
             sha256: hex::encode(hash.unwrap_or_default()),
         }
     }
+}
+
+const OWN_STEMS: [&str; 3] = ["input", "output", "chunk"];
+
+/// Whether ortyard made this object for one job, where a caller's own may be meant for more.
+pub fn is_own(name: &str) -> bool {
+    name.split_once('-').is_some_and(|(stem, id)| {
+        OWN_STEMS.contains(&stem)
+            && id.len() == 32
+            && uuid::Uuid::try_parse(id).is_ok_and(|id| id.get_version_num() == 7)
+    })
 }
 
 /// Refuses an input or output (`what`) that is past the size limit.
@@ -72,12 +83,20 @@ impl Bucket {
         self.farm.jetstream.get_object_store(&self.name).await.map_err(|error| self.fault(error))
     }
 
+    /// Asks the stream's leader: the object store's own reads may be answered by a replica that is behind.
+    async fn entry(&self, subject: &str) -> Result<Option<(u64, ObjectInfo)>, Failure> {
+        let Some(entry) = self.farm.last_message(&self.stream(), subject).await? else { return Ok(None) };
+        let info: ObjectInfo = serde_json::from_slice(&entry.payload).map_err(|error| self.fault(error))?;
+        Ok(Some((entry.sequence, ObjectInfo { modified: Some(entry.time), ..info })))
+    }
+
+    fn entry_subject(&self, name: &str) -> String {
+        format!("$O.{}.M.{}", self.name, base64::engine::general_purpose::URL_SAFE.encode(name))
+    }
+
     pub async fn find(&self, name: &str) -> Result<Option<BlobRef>, Failure> {
-        match self.open().await?.info(name).await {
-            Ok(info) => Ok((!info.deleted).then(|| info.into())),
-            Err(error) if matches!(error.kind(), InfoErrorKind::NotFound | InfoErrorKind::InvalidName) => Ok(None),
-            Err(error) => Err(self.fault(error)),
-        }
+        let entry = if name.is_empty() { None } else { self.entry(&self.entry_subject(name)).await? };
+        Ok(entry.filter(|(_, info)| !info.deleted).map(|(_, info)| info.into()))
     }
 
     pub async fn put(&self, name: &str, mut reader: impl AsyncRead + Unpin) -> Result<BlobRef, Failure> {
@@ -91,25 +110,55 @@ impl Bucket {
     /// Stores `bytes` under a fresh name: writing a name again would remove the old object's
     /// chunks under whoever is reading them.
     pub async fn put_new(&self, stem: &str, bytes: &[u8]) -> Result<BlobRef, Failure> {
+        debug_assert!(OWN_STEMS.contains(&stem));
         self.put(&format!("{stem}-{}", uuid::Uuid::now_v7().simple()), bytes).await
     }
 
+    /// The stream that holds the bucket.
+    pub fn stream(&self) -> String {
+        format!("OBJ_{}", self.name)
+    }
+
+    /// Writes nothing, so it works on a full store, and leaves no marker to pile up.
     pub async fn delete(&self, name: &str) -> Result<(), Failure> {
-        self.open().await?.delete(name).await.map_err(|error| self.fault(error))
+        let subject = self.entry_subject(name);
+        let Some((sequence, info)) = self.entry(&subject).await? else { return Ok(()) };
+        self.farm.purge(&self.stream(), &subject, sequence).await?;
+        self.farm.purge(&self.stream(), &self.chunks_subject(&info.nuid), sequence).await
+    }
+
+    pub fn chunks_subject(&self, nuid: &str) -> String {
+        format!("$O.{}.C.{nuid}", self.name)
+    }
+
+    /// Every object, with those that other clients have marked as deleted.
+    pub async fn list(&self) -> Result<Vec<ObjectInfo>, Failure> {
+        let subjects = self.farm.subjects(&self.stream(), &format!("$O.{}.M.>", self.name)).await?;
+        let mut objects = Vec::new();
+        for subject in subjects {
+            objects.extend(self.entry(&subject).await?.map(|(_, info)| info));
+        }
+        Ok(objects)
+    }
+
+    fn gone(&self, name: &str) -> Failure {
+        Failure::invalid(format!("the object {} in the bucket {} was removed or changed", quoted(name), self.name))
+    }
+
+    /// The object, if it still has the hash `sha256`.
+    pub async fn confirm(&self, name: &str, sha256: &str) -> Result<BlobRef, Failure> {
+        self.find(name).await?.filter(|found| found.sha256 == sha256).ok_or_else(|| self.gone(name))
     }
 
     /// Copies an object to `writer` in constant memory. It must have the hash `sha256`.
     pub async fn copy(&self, name: &str, sha256: &str, writer: &mut (impl AsyncWrite + Unpin)) -> Result<(), Failure> {
-        let gone = || {
-            Failure::invalid(format!("the object {} in the bucket {} was removed or changed", quoted(name), self.name))
-        };
-        let found = self.find(name).await?.filter(|found| found.sha256 == sha256).ok_or_else(gone)?;
+        let found = self.confirm(name, sha256).await?;
         if found.size == 0 {
             return Ok(());
         }
         let mut object = self.open().await?.get(name).await.map_err(|error| self.fault(error))?;
         if BlobRef::from(object.info().clone()) != found {
-            return Err(gone());
+            return Err(self.gone(name));
         }
         let mut buffer = vec![0; MIB];
         loop {

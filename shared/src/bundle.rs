@@ -6,12 +6,13 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use crate::history::History;
 use crate::job::Job;
 use crate::{JobId, Name};
 
 /// The first byte of every bundle. The encoding is not self-describing: raise this with any
-/// change to the types below or to [`Job`].
-const FORMAT: u8 = 1;
+/// change to the types below, or to those in them.
+const FORMAT: u8 = 2;
 
 /// Bundles stop growing at this size, far below the smallest usual message limit.
 pub const BUNDLE_BYTES: usize = 256 << 10;
@@ -20,7 +21,7 @@ pub const BUNDLE_BYTES: usize = 256 << 10;
 pub struct JobBundle {
     /// The coordinator whose callers are waiting.
     pub coordinator: Name,
-    pub jobs: Vec<Job>,
+    pub jobs: Vec<(Job, History)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -39,8 +40,11 @@ pub enum News {
     Finished {
         slot_time: Duration,
     },
-    /// The worker will not start this job: queue it again.
-    HandedBack,
+    /// Queue the job again after a pause.
+    PutBack {
+        history: History,
+        pause: Duration,
+    },
 }
 
 pub fn encode(value: &impl Serialize) -> Bytes {

@@ -10,11 +10,16 @@ use serde::de::DeserializeOwned;
 
 use crate::advert::{Advert, WorkerList};
 use crate::blobs::{Bucket, check_size};
+use crate::caller::json;
 use crate::connection::{ConnectSettings, Connection};
+use crate::failure::quoted;
+use crate::limits::{MAX_LOAD_TIME, MAX_MANAGEMENT_WAIT};
+use crate::listing::{JobPage, JobQuery};
 use crate::manifest::{ModelInfo, ModelList};
 use crate::model_store::unknown_model;
+use crate::operator::{Inspection, Order};
 use crate::options::{HEARTBEAT_HEADER, Options, SEQ_HEADER, Span, Switch};
-use crate::result::JobResult;
+use crate::result::{JobResult, State};
 use crate::status::Status;
 use crate::{Code, Failure, JobId, Name};
 
@@ -41,6 +46,10 @@ fn no_coordinator() -> Failure {
         Code::Unavailable,
         "no coordinator answers on this NATS server; start `ortyard up` or `ortyard coordinator`",
     )
+}
+
+pub fn unknown_worker(name: &str) -> Failure {
+    Failure::new(Code::UnknownWorker, format!("no worker that is up is called {}; see `ortyard status`", quoted(name)))
 }
 
 impl From<Connection> for Client {
@@ -133,18 +142,64 @@ impl Client {
         self.request_patiently(&format!("submit.{model}"), body, &options).await
     }
 
+    /// Returns the job's result, which is another if it had finished already.
+    pub async fn cancel(&self, id: &JobId) -> Result<JobResult, Failure> {
+        self.request_patiently(&format!("job.cancel.{id}"), Bytes::new(), &Options::default()).await
+    }
+
+    /// Submits a finished job again, and returns the new job's receipt. `options` replace the old job's.
+    pub async fn retry(&self, id: &JobId, options: &Options) -> Result<JobResult, Failure> {
+        let mut options = options.clone();
+        options.id.get_or_insert_with(JobId::generate);
+        self.request_patiently(&format!("job.retry.{id}"), Bytes::new(), &options).await
+    }
+
+    /// Removes a finished job with all that is stored for it, and returns the state that it had.
+    pub async fn delete(&self, id: &JobId) -> Result<JobResult, Failure> {
+        accepted(&self.request(&format!("job.delete.{id}"), Bytes::new(), &Options::default(), SILENCE).await?)
+    }
+
+    pub async fn list(&self, query: &JobQuery) -> Result<JobPage, Failure> {
+        parsed(&self.request("job.list", json(query), &Options::default(), SILENCE).await?)
+    }
+
+    /// Returns when the worker has carried the order out. A drain that is not `now` has then only begun.
+    pub async fn order(&self, worker: &Name, order: &Order) -> Result<Inspection, Failure> {
+        let patience = match order {
+            Order::Load { .. } | Order::Unload { .. } => MAX_LOAD_TIME + 2 * MAX_MANAGEMENT_WAIT,
+            _ => SILENCE,
+        };
+        let request = Request::new().payload(json(order)).timeout(Some(patience));
+        match self.farm.nats.send_request(self.farm.names.operator(worker), request).await {
+            Ok(reply) => parsed(&reply.payload),
+            Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(unknown_worker(worker.as_str())),
+            Err(error) => Err(Failure::unavailable(&format!("reach the worker {worker} as an operator"), error)),
+        }
+    }
+
     /// The job's result, or its state if it has none yet.
     pub async fn job(&self, id: &JobId) -> Result<JobResult, Failure> {
         accepted(&self.request(&format!("job.get.{id}"), Bytes::new(), &Options::default(), SILENCE).await?)
     }
 
     pub async fn wait(&self, id: &JobId) -> Result<JobResult, Failure> {
-        let options = Options { wait: Some(Span(WAIT_STEP)), ..Options::default() };
+        self.watch(id, WAIT_STEP, |_| {}).await
+    }
+
+    /// As [`Self::wait`]. `on_state` hears each `step` how a job that is not finished stands.
+    pub async fn watch(
+        &self,
+        id: &JobId,
+        step: Duration,
+        mut on_state: impl FnMut(State),
+    ) -> Result<JobResult, Failure> {
+        let options = Options { wait: Some(Span(step)), ..Options::default() };
         loop {
             let result = self.request_patiently(&format!("job.wait.{id}"), Bytes::new(), &options).await?;
             if result.state.is_final() {
                 return Ok(result);
             }
+            on_state(result.state);
         }
     }
 
@@ -200,11 +255,7 @@ impl Client {
     }
 
     async fn query<T: DeserializeOwned>(&self, rest: &str) -> Result<T, Failure> {
-        let reply = self.request(rest, Bytes::new(), &Options::default(), SILENCE).await?;
-        serde_json::from_slice(&reply).map_err(|error| {
-            let refusal = JobResult::decode(&reply).ok().and_then(|result| result.error);
-            refusal.unwrap_or_else(|| Failure::unavailable("read the reply", error))
-        })
+        parsed(&self.request(rest, Bytes::new(), &Options::default(), SILENCE).await?)
     }
 
     /// Returns the body to send, and the name of the object that holds the input if it needed one.
@@ -216,6 +267,13 @@ impl Client {
         options.input = Some(Bucket::blobs(&self.farm).put_new("input", &input).await?.name);
         Ok((Bytes::new(), options.input.clone()))
     }
+}
+
+fn parsed<T: DeserializeOwned>(reply: &[u8]) -> Result<T, Failure> {
+    serde_json::from_slice(reply).map_err(|error| {
+        let refusal = JobResult::decode(reply).ok().and_then(|result| result.error);
+        refusal.unwrap_or_else(|| Failure::unavailable("read the reply", error))
+    })
 }
 
 /// Reads a reply; a refusal, which has no id, becomes `Err`.

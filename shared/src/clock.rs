@@ -17,6 +17,10 @@ impl Timestamp {
         Self(self.0.saturating_add(duration.as_micros() as u64))
     }
 
+    pub fn elapsed(self) -> Duration {
+        Self::now().since(self)
+    }
+
     /// Zero if `earlier` is later, as it can be when clocks differ.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
@@ -26,6 +30,12 @@ impl Timestamp {
 impl From<SystemTime> for Timestamp {
     fn from(time: SystemTime) -> Self {
         Self(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64)
+    }
+}
+
+impl std::fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_micros(self.0)).fmt(f)
     }
 }
 

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use async_nats::jetstream::{self, message::StreamMessage, stream::LastRawMessageErrorKind};
-use async_nats::{ConnectOptions, Event, ServerAddr, ServerError, ServerInfo};
+
+use async_nats::{ConnectOptions, Event, ServerAddr, ServerError, ServerInfo, jetstream};
 use semver::Version;
 use tokio::sync::watch;
 
+use crate::Name;
 use crate::limits::ENVELOPE_BYTES;
 use crate::names::Names;
-use crate::{Failure, Name};
 
 /// Older servers lose track of work-queue messages, or lack atomic batches.
 pub const MIN_NATS_VERSION: Version = Version::new(2, 14, 1);
@@ -145,17 +145,6 @@ impl Connection {
         let _ =
             tokio::time::timeout(Duration::from_secs(1), async { (self.round_trip().await, self.nats.drain().await) })
                 .await;
-    }
-
-    /// The newest message on `subject`, from the stream's leader.
-    pub async fn last_message(&self, stream: &str, subject: &str) -> Result<Option<StreamMessage>, Failure> {
-        let fault = |error: &dyn std::fmt::Display| Failure::unavailable(&format!("read the stream {stream}"), error);
-        let handle = self.jetstream.get_stream_no_info(stream).await.map_err(|error| fault(&error))?;
-        match handle.get_last_raw_message_by_subject(subject).await {
-            Ok(message) => Ok(Some(message)),
-            Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
-            Err(error) => Err(fault(&error)),
-        }
     }
 }
 

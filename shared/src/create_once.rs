@@ -5,6 +5,7 @@
 
 use std::collections::HashSet;
 use std::error::Error as _;
+use std::time::Duration;
 
 use async_nats::header::{
     NATS_BATCH_COMMIT, NATS_BATCH_COMMIT_FINAL, NATS_BATCH_ID, NATS_BATCH_SEQUENCE, NATS_EXPECTED_LAST_SUBJECT_SEQUENCE,
@@ -25,6 +26,8 @@ const MAX_BATCH: usize = 512;
 const MAX_BATCH_BYTES: usize = MIB;
 /// The server stages each batch in a store of its own, which costs as much as a few syncs.
 const MIN_BATCH: usize = 6;
+const RIVAL_TRIES: u32 = 5;
+const RIVAL_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Record {
     pub subject: String,
@@ -89,11 +92,30 @@ async fn write_together(farm: &Connection, writes: Vec<Write>) {
         }
     }
     batch.append(&mut singles);
-    join_all(batch.into_iter().map(|write| async move {
-        let outcome = publish(farm, &write.record, guarded_headers(&write.record)).await;
-        drop(write.done.send(outcome.map(|()| Written::Created).or_else(interpret)));
-    }))
+    join_all(
+        batch.into_iter().map(|write| async move { drop(write.done.send(write_alone(farm, &write.record).await)) }),
+    )
     .await;
+}
+
+async fn write_alone(farm: &Connection, record: &Record) -> Result<Written, Failure> {
+    // In a cluster, a rival's write that is still on its way. It may yet fail.
+    const RIVAL_IN_FLIGHT: u64 = 10164;
+    let mut tries = 0;
+    loop {
+        tries += 1;
+        match publish(farm, record, guarded_headers(record)).await {
+            Ok(()) => return Ok(Written::Created),
+            Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => return Ok(Written::AlreadyThere),
+            Err(error)
+                if tries < RIVAL_TRIES
+                    && cause(&error).is_some_and(|cause| cause.error_code().0 == RIVAL_IN_FLIGHT) =>
+            {
+                tokio::time::sleep(RIVAL_PAUSE * tries).await;
+            }
+            Err(error) => return Err(publish_failure(&error)),
+        }
+    }
 }
 
 async fn write_batch(farm: &Connection, writes: &[Write]) -> anyhow::Result<()> {
@@ -125,18 +147,15 @@ async fn publish(farm: &Connection, record: &Record, headers: HeaderMap) -> Resu
     farm.jetstream.publish_with_headers(record.subject.clone(), headers, record.payload.clone()).await?.await.map(drop)
 }
 
-fn interpret(error: PublishError) -> Result<Written, Failure> {
-    match error.kind() {
-        PublishErrorKind::WrongLastSequence => Ok(Written::AlreadyThere),
-        _ => Err(publish_failure(&error)),
-    }
+fn cause(error: &PublishError) -> Option<&jetstream::Error> {
+    error.source()?.downcast_ref()
 }
 
 /// What a caller is told when a stream did not take a message.
 pub fn publish_failure(error: &PublishError) -> Failure {
     // The account's or server's storage, the stream's limits, or its ingest buffer.
     const FULL: [u64; 5] = [10002, 10023, 10047, 10077, 10167];
-    match error.source().and_then(|source| source.downcast_ref::<jetstream::Error>()) {
+    match cause(error) {
         Some(cause) if FULL.contains(&cause.error_code().0) => {
             Failure::new(Code::Busy, format!("NATS has no room: {cause}; try again later"))
         }

@@ -10,15 +10,19 @@ const MAX_QUOTED_BYTES: usize = 80;
 pub enum Code {
     UnknownModel,
     UnknownJob,
+    UnknownWorker,
     InvalidInput,
     TooLarge,
     Busy,
     IdConflict,
     DigestMismatch,
+    NotFinished,
+    Cancelled,
     NoWorker,
     DeadlineExceeded,
     TimedOut,
     RunnerCrashed,
+    WorkerLost,
     ModelFailed,
     Unavailable,
     /// A code from a newer version.
@@ -31,11 +35,12 @@ impl Code {
     pub fn status(self) -> u16 {
         match self {
             Self::InvalidInput => 400,
-            Self::UnknownModel | Self::UnknownJob => 404,
-            Self::IdConflict | Self::DigestMismatch => 409,
+            Self::UnknownModel | Self::UnknownJob | Self::UnknownWorker => 404,
+            Self::IdConflict | Self::DigestMismatch | Self::NotFinished => 409,
             Self::TooLarge => 413,
             Self::Busy => 429,
-            Self::RunnerCrashed | Self::ModelFailed | Self::Other => 500,
+            Self::Cancelled => 499,
+            Self::RunnerCrashed | Self::WorkerLost | Self::ModelFailed | Self::Other => 500,
             Self::NoWorker | Self::Unavailable => 503,
             Self::DeadlineExceeded | Self::TimedOut => 504,
         }
@@ -45,6 +50,17 @@ impl Code {
 impl std::fmt::Display for Code {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.serialize(f)
+    }
+}
+
+impl std::str::FromStr for Code {
+    type Err = Failure;
+
+    fn from_str(text: &str) -> Result<Self, Failure> {
+        let code = serde_json::from_value(text.to_ascii_lowercase().into()).ok();
+        code.filter(|code| *code != Self::Other).ok_or_else(|| {
+            Failure::invalid(format!("{} is not an error code, such as `timed_out` or `runner_crashed`", quoted(text)))
+        })
     }
 }
 

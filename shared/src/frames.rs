@@ -29,6 +29,11 @@ pub enum ToRunner {
     Job(JobOrder),
     /// Drop this job unless it has started.
     Withdraw(Ticket),
+    /// Drop this job, and stop any batch that no other job is in.
+    Cancel(Ticket),
+    /// How many slots may start a batch from now on.
+    Width(usize),
+    Ping,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,6 +78,7 @@ pub enum FromRunner {
     /// The answer to the first order.
     Loaded(Result<Ready, Failure>),
     BusySlots(usize),
+    Pong,
     Job(Ticket, JobEvent),
 }
 
@@ -82,12 +88,15 @@ pub struct Ready {
     pub version: String,
     /// True also on a card, for a model whose operators CUDA lacks.
     pub runs_on_cpu: bool,
+    /// Jobs run in short pieces, so a large one does not keep a slot from others.
+    pub divisible: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum JobEvent {
     Started,
-    Withdrawn,
+    /// The job was withdrawn or cancelled, and takes no slot any more.
+    Dropped,
     /// The payload is the chunk with this number, counted from 1.
     Chunk(u32),
     /// The payload is the output.

@@ -1,12 +1,13 @@
 //! Strings that are safe as one token of a NATS subject, by construction.
 
+use std::time::{Duration, UNIX_EPOCH};
 use std::{fmt, io, path::Path, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use crate::failure::{Failure, quoted};
-use crate::limits::{MAX_ID_BYTES, MAX_NAME_BYTES};
+use crate::limits::{MAX_ID_BYTES, MAX_NAME_BYTES, RESULT_NOTICED};
 
 macro_rules! checked_string {
     ($(#[$doc:meta])* $type:ident) => {
@@ -85,6 +86,13 @@ impl JobId {
     pub fn generate() -> Self {
         let mut buffer = uuid::Uuid::encode_buffer();
         Self(Arc::from(&*uuid::Uuid::now_v7().simple().encode_lower(&mut buffer)))
+    }
+
+    /// Whether it was generated so lately that no job with it can have been removed.
+    pub fn is_newly_generated(&self) -> bool {
+        let made = uuid::Uuid::try_parse(&self.0).ok().and_then(|id| id.get_timestamp());
+        let made = made.and_then(|made| UNIX_EPOCH.checked_add(Duration::from_secs(made.to_unix().0)));
+        made.is_some_and(|made| made.elapsed().is_ok_and(|age| age < RESULT_NOTICED))
     }
 }
 

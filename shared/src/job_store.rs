@@ -1,5 +1,6 @@
 //! Submitted jobs, and their attempts, chunks and results, as they are stored.
 
+use async_nats::jetstream::message::StreamMessage;
 use async_nats::{HeaderMap, Subscriber};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -7,22 +8,39 @@ use serde::{Deserialize, Serialize};
 use crate::clock::Timestamp;
 use crate::connection::Connection;
 use crate::create_once::{CreateOnce, Record, Written};
+use crate::history::Attempt;
 use crate::job::{Job, JobSpec};
 use crate::lane::{Lane, Way};
 use crate::manifest::{STORED_FORMAT, check_format};
-use crate::{Failure, JobId, Name};
+use crate::result::{JobResult, State};
+use crate::{Code, Failure, JobId};
 
 const FORMAT_HEADER: &str = "Ortyard-Format";
 /// Holds a job's [`JobSpec`], so that the message's body is the caller's input unchanged.
 const SPEC_HEADER: &str = "Ortyard-Job";
-const RESULT_TOKEN: &str = "result";
+const SUMMARY_HEADER: &str = "Ortyard-Summary";
+pub const RESULT_TOKEN: &str = "result";
 
-/// A worker has been running a job for long enough to be worth a record.
+/// A submitted job without its input.
+#[derive(Clone, Debug)]
+pub struct StoredJob {
+    pub lane: Lane,
+    pub spec: JobSpec,
+    /// Its place in the stream, which tells it from an earlier or later job with the same id.
+    pub sequence: u64,
+}
+
+/// Stored beside a result: all that listing or removing its job needs, so that neither reads bodies.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Attempt {
-    pub number: u32,
-    pub worker: Name,
-    pub started_us: Timestamp,
+pub struct Summary {
+    pub state: State,
+    pub code: Option<Code>,
+    /// The subject that the jobs of its lane match.
+    pub lane: String,
+    pub sequence: u64,
+    pub admitted_us: Timestamp,
+    /// The objects that hold its input and output.
+    pub blobs: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -47,12 +65,11 @@ fn check_version(headers: &HeaderMap) -> Result<(), Failure> {
     check_format("the job", format.ok_or_else(|| unreadable("it has no format version"))?)
 }
 
-/// Reads a message of the jobs stream.
-pub fn decode_job(headers: &HeaderMap, body: Bytes) -> Result<Job, Failure> {
+/// Reads the headers of a message in the jobs stream.
+pub fn decode_spec(headers: &HeaderMap) -> Result<JobSpec, Failure> {
     check_version(headers)?;
     let spec = headers.get(SPEC_HEADER).ok_or_else(|| unreadable("it is not a job"))?;
-    let spec: JobSpec = serde_json::from_str(spec.as_str()).map_err(unreadable)?;
-    Ok(Job { spec, body })
+    serde_json::from_str(spec.as_str()).map_err(unreadable)
 }
 
 impl JobStore {
@@ -75,45 +92,77 @@ impl JobStore {
             .await
     }
 
-    pub async fn job(&self, id: &JobId) -> Result<Option<(Lane, Job)>, Failure> {
+    /// The job and its body.
+    pub async fn job(&self, id: &JobId) -> Result<Option<(StoredJob, Bytes)>, Failure> {
         let names = &self.farm.names;
         let Some(message) = self.farm.last_message(&names.queue_stream(Way::Submit), &names.any_job(id)).await? else {
             return Ok(None);
         };
         let lane =
             Lane::from_subject(names, &message.subject).ok_or_else(|| unreadable("its subject names no lane"))?;
-        Ok(Some((lane, decode_job(&message.headers, message.payload)?)))
+        let job = StoredJob { lane, spec: decode_spec(&message.headers)?, sequence: message.sequence };
+        Ok(Some((job, message.payload)))
     }
 
-    pub async fn put_result(&self, id: &JobId, result: Bytes) -> Result<Written, Failure> {
-        self.put(format!("{id}.{RESULT_TOKEN}"), result).await
+    /// `encoded` is `result` with its output.
+    pub async fn put_result(&self, job: &StoredJob, result: &JobResult, encoded: Bytes) -> Result<Written, Failure> {
+        let mut headers = versioned();
+        headers.insert(SUMMARY_HEADER, serde_json::to_string(&self.summarise(job, result)).expect("it is plain data"));
+        self.put(format!("{}.{RESULT_TOKEN}", job.spec.id), headers, encoded).await
+    }
+
+    pub fn summarise(&self, job: &StoredJob, result: &JobResult) -> Summary {
+        Summary {
+            state: result.state,
+            code: result.error.as_ref().map(|failure| failure.code),
+            lane: job.lane.subject(&self.farm.names, "*"),
+            sequence: job.sequence,
+            admitted_us: job.spec.admitted_us,
+            blobs: job.spec.blob.iter().chain(&result.output_ref).map(|blob| blob.name.clone()).collect(),
+        }
+    }
+
+    /// The summary in a result's `headers`. One without it is worked out from the records, if both are there.
+    pub async fn summary(&self, id: &JobId, headers: &HeaderMap) -> Result<Option<Summary>, Failure> {
+        check_version(headers)?;
+        if let Some(json) = headers.get(SUMMARY_HEADER) {
+            return serde_json::from_str(json.as_str()).map_err(unreadable);
+        }
+        let records = self.job(id).await?.zip(self.result(id).await?);
+        records.map(|((job, _), result)| Ok(self.summarise(&job, &JobResult::decode(&result)?))).transpose()
+    }
+
+    /// The newest of a job's results, chunks and attempts that matches `key`.
+    pub async fn record(&self, id: &JobId, key: &str) -> Result<Option<StreamMessage>, Failure> {
+        let names = &self.farm.names;
+        self.farm.last_message(&names.results_stream(), &names.results(format!("{id}.{key}"))).await
     }
 
     pub async fn result(&self, id: &JobId) -> Result<Option<Bytes>, Failure> {
-        self.get(format!("{id}.{RESULT_TOKEN}")).await
+        self.get(id, RESULT_TOKEN).await
     }
 
     pub async fn put_chunk(&self, id: &JobId, seq: u32, chunk: Bytes) -> Result<Written, Failure> {
-        self.put(format!("{id}.chunk.{seq}"), chunk).await
+        self.put(format!("{id}.chunk.{seq}"), versioned(), chunk).await
     }
 
     pub async fn chunk(&self, id: &JobId, seq: u32) -> Result<Option<Bytes>, Failure> {
-        self.get(format!("{id}.chunk.{seq}")).await
+        self.get(id, &format!("chunk.{seq}")).await
     }
 
     pub async fn put_attempt(&self, id: &JobId, attempt: &Attempt) -> Result<Written, Failure> {
         let json = serde_json::to_vec(attempt).expect("attempts are plain data");
-        self.put(format!("{id}.attempt.{}", attempt.number), json.into()).await
+        self.put(format!("{id}.attempt.{}", uuid::Uuid::new_v4().simple()), versioned(), json.into()).await
     }
 
     pub async fn last_attempt(&self, id: &JobId) -> Result<Option<Attempt>, Failure> {
-        let json = self.get(format!("{id}.attempt.*")).await?;
+        let json = self.get(id, "attempt.*").await?;
         json.map(|json| serde_json::from_slice(&json).map_err(unreadable)).transpose()
     }
 
-    /// Hears of everything stored for a job from now on, at most once: read the store too.
-    pub async fn watch(&self, id: &JobId) -> Result<Subscriber, Failure> {
-        let subscription = self.farm.nats.subscribe(self.farm.names.stored(format!("{id}.>"))).await;
+    /// Hears of a job's records that match `key` from now on, at most once: read the store too.
+    pub async fn watch(&self, id: &JobId, key: &str) -> Result<Subscriber, Failure> {
+        let subscription = self.farm.nats.subscribe(self.farm.names.stored(format!("{id}.{key}"))).await;
         subscription.map_err(|error| Failure::unavailable("watch the job", error))
     }
 
@@ -122,14 +171,13 @@ impl JobStore {
         (message.subject.rsplit('.').next() == Some(RESULT_TOKEN)).then_some(message.payload)
     }
 
-    async fn put(&self, key: String, payload: Bytes) -> Result<Written, Failure> {
+    async fn put(&self, key: String, headers: HeaderMap, payload: Bytes) -> Result<Written, Failure> {
         let subject = self.farm.names.results(key);
-        self.results.write(Record { guard: subject.clone(), subject, headers: versioned(), payload }).await
+        self.results.write(Record { guard: subject.clone(), subject, headers, payload }).await
     }
 
-    async fn get(&self, key: String) -> Result<Option<Bytes>, Failure> {
-        let names = &self.farm.names;
-        let message = self.farm.last_message(&names.results_stream(), &names.results(key)).await?;
+    async fn get(&self, id: &JobId, key: &str) -> Result<Option<Bytes>, Failure> {
+        let message = self.record(id, key).await?;
         message.map(|message| check_version(&message.headers).map(|()| message.payload)).transpose()
     }
 }

@@ -8,6 +8,8 @@ use crate::failure::{Failure, quoted};
 use crate::names::Names;
 use crate::{Digest, Name};
 
+pub const RANKS: usize = 6;
+
 /// Defines an enum of single words that are read in any case.
 macro_rules! keywords {
     ($(#[$meta:meta])* $type:ident, $what:literal, { $($(#[$attr:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
@@ -37,6 +39,8 @@ macro_rules! keywords {
         }
     };
 }
+
+pub(crate) use keywords;
 
 keywords!(
     /// How a job came in. Callers of `run` are waiting, so it sorts first.
@@ -126,7 +130,7 @@ impl Lane {
         }
     }
 
-    /// Lower goes first.
+    /// Lower goes first. It is less than [`RANKS`].
     pub fn rank(&self) -> u8 {
         self.way as u8 * 3 + self.priority as u8
     }

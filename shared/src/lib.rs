@@ -2,8 +2,10 @@
 //! client. Knows nothing of how jobs are scheduled or run.
 
 pub mod advert;
+pub mod backoff;
 pub mod blobs;
 pub mod bundle;
+pub mod caller;
 pub mod capability;
 pub mod client;
 pub mod clock;
@@ -11,19 +13,23 @@ pub mod connection;
 pub mod create_once;
 pub mod failure;
 pub mod frames;
+pub mod history;
 pub mod ident;
 pub mod job;
 pub mod job_store;
 pub mod lane;
 pub mod limits;
+pub mod listing;
 pub mod manifest;
 pub mod model_source;
 pub mod model_store;
 pub mod names;
+pub mod operator;
 pub mod options;
 pub mod pace;
 pub mod result;
 pub mod status;
+mod streams;
 pub mod telemetry;
 
 pub use failure::{Code, Failure};

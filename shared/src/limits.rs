@@ -1,4 +1,4 @@
-//! Every limit a caller or operator can meet. docs/protocol.md has the same table in words.
+//! Every limit a caller or operator can meet. docs/limits.md has the same table in words.
 
 use std::time::Duration;
 
@@ -25,21 +25,39 @@ pub const MAX_OPEN_REQUEST_BYTES: usize = 1024 * MIB;
 pub const MAX_RUN_QUEUE_BYTES: usize = 512 * MIB;
 pub const MAX_LANES: usize = 10_000;
 pub const MAX_SLOTS: usize = 1024;
+/// The most that one model can be limited to.
+pub const MAX_MODEL_SLOTS: usize = 16;
+pub const MAX_LISTED_JOBS: usize = 1000;
+
+/// Submitted jobs without a result.
+pub const DEFAULT_MAX_QUEUED: u64 = 1_000_000;
+/// Finished jobs: each costs the server memory.
+pub const DEFAULT_KEEP_JOBS: u64 = 1_000_000;
+pub const DEFAULT_KEEP_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+pub const DEFAULT_UNLOAD_AFTER: Duration = Duration::from_secs(300);
 
 pub const DEFAULT_DEADLINE: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How long an admitted `run` outlives the last worker that could take it.
 pub const RUN_WITHOUT_WORKER: Duration = Duration::from_secs(30);
-/// How often a job may bring a runner down while it runs alone.
+/// How often a job may bring a runner or a worker down while it runs alone.
 pub const MAX_CRASHES: u32 = 3;
 pub const MAX_LOAD_TIME: Duration = Duration::from_secs(600);
+/// How long a load, an unload or a resize waits for the jobs before it.
+pub const MAX_MANAGEMENT_WAIT: Duration = Duration::from_secs(60);
+/// How long a `run` is tried again after faults of workers, before its caller is told of them.
+pub const RUN_WITH_FAULTS: Duration = Duration::from_secs(5);
 /// How long running jobs get to finish after SIGTERM.
-pub const DRAIN_GRACE: Duration = Duration::from_secs(30);
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
 /// A job goes to another worker when its holder has been silent this long.
 pub const LEASE: Duration = Duration::from_secs(6);
 pub const LEASE_RENEWAL: Duration = Duration::from_millis(1500);
 const _: () = assert!(LEASE.as_millis() > 3 * LEASE_RENEWAL.as_millis());
+
+/// A job that was ended for its worker stays stored this long, so that the worker finds the result.
+pub const RESULT_NOTICED: Duration = Duration::from_secs(3);
+const _: () = assert!(RESULT_NOTICED.as_millis() >= 2 * LEASE_RENEWAL.as_millis());
 
 /// How often workers advertise, and a waiting `run` hears that its coordinator lives.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);

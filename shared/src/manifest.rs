@@ -84,6 +84,9 @@ pub struct ModelRecord {
     pub revision: String,
     /// The repository, for a model from Hugging Face.
     pub source: Option<String>,
+    /// The digests and revisions that the name had before, newest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub superseded: Vec<(Digest, String)>,
 }
 
 /// An entry in the reply to `models`.

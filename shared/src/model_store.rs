@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyhow::{Context, bail};
 use async_nats::jetstream::kv::{self, CreateErrorKind};
-use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
 use tokio_util::io::InspectReader;
 
 use crate::blobs::Bucket;
@@ -13,6 +14,8 @@ use crate::connection::Connection;
 use crate::failure::quoted;
 use crate::manifest::{Manifest, ModelRecord, check_format, is_contained};
 use crate::{Code, Digest, Failure, Name};
+
+const MOST_SUPERSEDED: usize = 32;
 
 #[derive(Clone)]
 pub struct ModelStore {
@@ -82,19 +85,36 @@ impl ModelStore {
         }
     }
 
-    /// Every name that was ever used, in order. A removed one has no record.
-    pub async fn names(&self) -> Result<Vec<Name>, Failure> {
-        let list = async {
-            let stream = self.farm.jetstream.get_stream_no_info(self.stream()).await?;
-            let subjects: Vec<(String, usize)> =
-                stream.info_with_subjects(self.subject(&name_key("*"))).await?.try_collect().await?;
-            anyhow::Ok(subjects)
-        };
-        let subjects = list.await.map_err(|error| Failure::unavailable("list the models", error))?;
-        let mut names: Vec<Name> =
-            subjects.iter().filter_map(|(subject, _)| subject.rsplit('.').next()?.parse().ok()).collect();
-        names.sort();
-        Ok(names)
+    pub async fn has_manifest(&self, digest: &Digest) -> Result<bool, Failure> {
+        Ok(self.value(&manifest_key(digest)).await?.is_some())
+    }
+
+    /// Every name in use, in order.
+    pub async fn records(&self) -> Result<Vec<ModelRecord>, Failure> {
+        let names: Vec<Name> = self.keys("name.*").await?;
+        Ok(try_join_all(names.iter().map(|name| self.record(name))).await?.into_iter().flatten().collect())
+    }
+
+    /// The digest of every stored manifest, named or not.
+    pub async fn versions(&self) -> Result<Vec<Digest>, Failure> {
+        self.keys("manifest.*").await
+    }
+
+    async fn keys<K: FromStr + Ord>(&self, pattern: &str) -> Result<Vec<K>, Failure> {
+        let subjects = self.farm.subjects(&self.stream(), &self.subject(pattern)).await?;
+        let mut keys: Vec<K> = subjects.iter().filter_map(|subject| subject.rsplit('.').next()?.parse().ok()).collect();
+        keys.sort();
+        Ok(keys)
+    }
+
+    /// Changes with every write to a name or a manifest.
+    pub async fn revision(&self) -> Result<u64, Failure> {
+        Ok(self.farm.stream_state(&self.stream()).await?.last_sequence)
+    }
+
+    /// Removes a manifest, unless it was stored after `revision`.
+    pub async fn forget(&self, digest: &Digest, revision: u64) -> Result<(), Failure> {
+        self.farm.purge(&self.stream(), &self.subject(&manifest_key(digest)), revision).await
     }
 
     /// Stores a model's files, then its manifest, then its name, so that a name never points at
@@ -111,6 +131,31 @@ impl ModelStore {
         if !replace {
             self.check_name_is_free_for(record).await?;
         }
+        self.put_version(manifest, paths, on_bytes).await?;
+        let key = name_key(&record.name);
+        if replace {
+            let earlier =
+                self.record(&record.name).await.or_else(|fault| if fault.retryable { Err(fault) } else { Ok(None) })?;
+            let earlier =
+                earlier.into_iter().flat_map(|old| [(old.digest, old.revision)].into_iter().chain(old.superseded));
+            let superseded = earlier.filter(|(digest, _)| *digest != record.digest).take(MOST_SUPERSEDED).collect();
+            let json = serde_json::to_vec(&ModelRecord { superseded, ..record.clone() })?;
+            bucket.put(key, json.into()).await.context("cannot store the model's name")?;
+        } else if let Err(error) = bucket.create(key, serde_json::to_vec(record)?.into()).await {
+            anyhow::ensure!(error.kind() == CreateErrorKind::AlreadyExists, "cannot store the model's name: {error}");
+            self.check_name_is_free_for(record).await?;
+        }
+        // Until the name was there, a sweep could take any of it for waste.
+        self.put_version(manifest, paths, |_| {}).await?;
+        self.announce_change().await
+    }
+
+    async fn put_version(
+        &self,
+        manifest: &Manifest,
+        paths: &BTreeMap<String, PathBuf>,
+        on_bytes: impl Fn(u64),
+    ) -> anyhow::Result<()> {
         let files = self.files();
         for (name, entry) in &manifest.files {
             if files.find(entry.digest.hex()).await?.is_some_and(|stored| stored.sha256 == entry.digest.hex()) {
@@ -124,26 +169,16 @@ impl ModelStore {
                 bail!("{} changed while it was being stored; add the model again", path.display());
             }
         }
-        bucket
-            .put(manifest_key(&record.digest), manifest.encode().into())
-            .await
-            .context("cannot store the manifest")?;
-        let (key, json) = (name_key(&record.name), serde_json::to_vec(record)?.into());
-        if replace {
-            bucket.put(key, json).await.context("cannot store the model's name")?;
-        } else if let Err(error) = bucket.create(key, json).await {
-            anyhow::ensure!(error.kind() == CreateErrorKind::AlreadyExists, "cannot store the model's name: {error}");
-            self.check_name_is_free_for(record).await?;
-        }
-        self.tell_coordinators().await
+        let (bucket, key) = (self.bucket().await?, manifest_key(&manifest.digest()));
+        bucket.put(key, manifest.encode().into()).await.map(drop).context("cannot store the manifest")
     }
 
-    /// Frees a name. The manifest and files stay, so jobs already admitted still run.
+    /// Frees a name. The manifest and files stay for as long as a job refers to them.
     pub async fn remove(&self, name: &Name) -> anyhow::Result<()> {
         let bucket = self.bucket().await?;
         self.record(name).await?.ok_or_else(|| unknown_model(name.as_str()))?;
         bucket.delete(name_key(name)).await.context("cannot remove the model's name")?;
-        self.tell_coordinators().await
+        self.announce_change().await
     }
 
     async fn check_name_is_free_for(&self, record: &ModelRecord) -> anyhow::Result<()> {
@@ -162,7 +197,7 @@ impl ModelStore {
         bucket.context("this NATS server has no model store; start `ortyard up` or `ortyard coordinator` on it first")
     }
 
-    async fn tell_coordinators(&self) -> anyhow::Result<()> {
+    async fn announce_change(&self) -> anyhow::Result<()> {
         self.farm.tell(self.farm.names.model_changes(), "").await;
         self.farm.round_trip().await
     }

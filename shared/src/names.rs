@@ -1,7 +1,7 @@
 //! The subjects, streams and buckets of one farm, all derived from its prefix.
 
 use crate::lane::Way;
-use crate::{JobId, Name};
+use crate::{Digest, JobId, Name};
 
 pub const DEFAULT_PREFIX: &str = "ortyard";
 
@@ -50,6 +50,11 @@ impl Names {
         format!("{}.{}.*.*.*.*.{id}", self.prefix, Way::Submit.token())
     }
 
+    /// Matches the stored jobs of one version of a model, whatever its name.
+    pub fn jobs_of(&self, model: &Digest) -> String {
+        format!("{}.{}.*.*.{}.>", self.prefix, Way::Submit.token(), model.hex())
+    }
+
     pub fn results_stream(&self) -> String {
         format!("{}-results", self.prefix)
     }
@@ -83,6 +88,15 @@ impl Names {
 
     pub fn model_changes(&self) -> String {
         format!("{}.farm.models", self.prefix)
+    }
+
+    /// Where a worker hears that a job which failed there has succeeded elsewhere.
+    pub fn verdicts(&self, worker: &Name) -> String {
+        format!("{}.farm.verdicts.{worker}", self.prefix)
+    }
+
+    pub fn operator(&self, worker: &Name) -> String {
+        format!("{}.operator.{worker}", self.prefix)
     }
 
     pub fn models_bucket(&self) -> String {

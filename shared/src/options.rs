@@ -3,6 +3,7 @@
 use std::{fmt::Display, str::FromStr, time::Duration};
 
 use async_nats::HeaderMap;
+use serde::{Deserialize, Serialize};
 
 use crate::failure::{Failure, quoted};
 use crate::lane::{FlavourWish, Priority};
@@ -67,6 +68,8 @@ options! {
     pool: Name = "Ortyard-Pool",
     /// Run on exactly this version of the model, or refuse.
     digest: Digest = "Ortyard-Digest",
+    /// With `digest`: a version that the model's name had before will do, while it is stored.
+    superseded: Switch = "Ortyard-Superseded",
     cache: Switch = "Ortyard-Cache",
     /// Send each chunk as a reply before the result.
     stream: Switch = "Ortyard-Stream",
@@ -96,8 +99,23 @@ fn set<T: FromStr<Err: Display> + PartialEq>(field: &mut Option<T>, header: &str
 }
 
 /// A length of time written as `30s` or `10m`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Span(pub Duration);
+
+impl TryFrom<String> for Span {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Span> for String {
+    fn from(span: Span) -> Self {
+        span.to_string()
+    }
+}
 
 impl FromStr for Span {
     type Err = String;

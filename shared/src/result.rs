@@ -1,24 +1,25 @@
 //! What a caller gets back: a receipt, a state, a result or a refusal, all of one shape.
 
+use std::{fmt, str::FromStr};
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::blobs::BlobRef;
+use crate::failure::quoted;
+use crate::history::{History, Setback};
 use crate::job::JobSpec;
-use crate::lane::{Flavour, Lane};
-use crate::{Digest, Failure, JobId, Name};
+use crate::lane::{Flavour, Lane, keywords};
+use crate::{Code, Digest, Failure, JobId, Name};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    #[default]
-    Queued,
-    Running,
-    Succeeded,
-    Failed,
-    Cancelled,
-}
+keywords!(#[derive(Default)] State, "state", {
+    #[default] Queued = "queued",
+    Running = "running",
+    Succeeded = "succeeded",
+    Failed = "failed",
+    Cancelled = "cancelled",
+});
 
 impl State {
     pub fn is_final(self) -> bool {
@@ -37,6 +38,8 @@ pub struct JobResult {
     pub cached: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attempts: Option<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<Setback>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -78,11 +81,17 @@ impl JobResult {
     }
 
     /// The part of a final result that does not depend on where the job ran.
-    pub fn ended(lane: &Lane, job: &JobSpec, error: Option<Failure>) -> Self {
+    pub fn ended(lane: &Lane, job: &JobSpec, history: History, error: Option<Failure>) -> Self {
         Self {
             id: Some(job.id.clone()),
-            state: if error.is_some() { State::Failed } else { State::Succeeded },
+            state: match error.as_ref().map(|failure| failure.code) {
+                None => State::Succeeded,
+                Some(Code::Cancelled) => State::Cancelled,
+                Some(_) => State::Failed,
+            },
             error,
+            attempts: Some(history.attempts),
+            history: history.setbacks,
             cached: Some(false),
             trace_id: Some(job.trace_id.clone()),
             model: Some(ModelVersion {

@@ -1,7 +1,7 @@
 use clap::Args;
 use ortyard_coordinator::{Coordinator, CoordinatorSettings};
 
-use crate::flags::Global;
+use crate::flags::{Global, GraceFlag, StoreFlags};
 use crate::print;
 use crate::signals::Signals;
 
@@ -13,15 +13,21 @@ pub struct CoordinatorFlags {
     /// Serve /healthz and /readyz on this loopback port
     #[arg(long, env = "ORTYARD_HTTP_PORT", value_name = "N")]
     http_port: Option<u16>,
+    #[command(flatten)]
+    store: StoreFlags,
+    #[command(flatten)]
+    stop: GraceFlag,
 }
 
 pub async fn execute(global: &Global, flags: CoordinatorFlags) -> anyhow::Result<()> {
-    let signals = Signals::listen()?;
+    let signals = Signals::listen(flags.stop.grace.0)?;
     let settings = CoordinatorSettings {
         connect: global.connect_settings(),
         replicas: flags.replicas.map(usize::from),
         http_port: flags.http_port,
         input_check: ortyard_runner::capability::input_check,
+        room: flags.store.room(None),
+        retention: flags.store.retention(),
     };
     let coordinator = signals.unless_stopped(Coordinator::start(settings)).await?;
     print::ready(global, "coordinator")?;

@@ -5,6 +5,7 @@ mod coordinator;
 mod doctor;
 mod job;
 mod model;
+mod orders;
 mod run;
 mod runtime;
 mod status;
@@ -13,8 +14,9 @@ mod up;
 pub mod worker;
 
 use clap::Subcommand;
+use ortyard_shared::operator::Order;
 
-use crate::flags::{Global, WorkerFlags};
+use crate::flags::Global;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -22,20 +24,27 @@ pub enum Command {
     Run(run::Run),
     /// Store jobs for the files, and print their ids
     Submit(submit::Submit),
-    /// Look at a submitted job
+    /// List, follow, cancel, retry and delete submitted jobs
     #[command(subcommand)]
     Job(job::Job),
-    /// Add, list, show and remove models
+    /// Add, list, show, load, unload and remove models
     #[command(subcommand)]
     Model(model::Model),
     /// Show the farm, its workers and its queues
-    Status,
+    Status {
+        /// Show this worker, or those of this host, with the last words of their runners. For operators
+        worker: Option<String>,
+    },
+    /// Stop a worker taking jobs, and free its device when they are done
+    Drain(orders::Drain),
+    /// Let a worker take jobs again
+    Resume(orders::Target),
     /// Start NATS, a coordinator and a worker on this machine
     Up(up::Up),
     /// Start a coordinator on any NATS server
     Coordinator(coordinator::CoordinatorFlags),
     /// Start a worker on any NATS server
-    Worker(WorkerFlags),
+    Worker(worker::WorkerCommand),
     /// Check this machine, the farm and a model, and change nothing
     Doctor(doctor::Doctor),
     /// Install, list and bundle builds of ONNX Runtime
@@ -72,7 +81,12 @@ impl Command {
                 Self::Submit(submit) => submit.execute(global).await,
                 Self::Job(job) => job.execute(global).await,
                 Self::Model(model) => model.execute(global).await,
-                Self::Status => status::execute(global).await,
+                Self::Status { worker: None } => status::farm(global).await,
+                Self::Status { worker: Some(worker) } => status::worker(global, &worker).await,
+                Self::Drain(drain) => drain.execute(global).await,
+                Self::Resume(target) => {
+                    orders::execute(global, &global.client().await?, Some(&target.worker), Order::Resume).await
+                }
                 Self::Up(up) => up.execute(global).await,
                 Self::Coordinator(flags) => coordinator::execute(global, flags).await,
                 Self::Worker(flags) => worker::execute(global, flags).await,

@@ -7,12 +7,15 @@ use ortyard_runner::describe::{Paths, Wishes, describe};
 use ortyard_shared::Name;
 use ortyard_shared::capability::tensor::TensorSpec;
 use ortyard_shared::client::Client;
+use ortyard_shared::limits::MAX_MODEL_SLOTS;
 use ortyard_shared::manifest::{Manifest, ModelInfo, ModelList, ModelRecord, STORED_FORMAT};
 use ortyard_shared::model_store::ModelStore;
+use ortyard_shared::operator::Order;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::flags::{Global, ModelFlags};
+use super::orders;
+use crate::flags::{Global, ModelFlags, slots_up_to};
 use crate::print;
 
 #[derive(Subcommand)]
@@ -34,6 +37,23 @@ pub enum Model {
     List,
     /// Show what a model takes and gives
     Show { name: Name },
+    /// Load a model now, or change its slots once its running jobs are done
+    Load {
+        name: Name,
+        /// A worker's id, or a host's name [default: every worker]
+        #[arg(long)]
+        worker: Option<String>,
+        /// Limit the model to this many of a worker's slots, from 1 to 16
+        #[arg(long, value_name = "N", value_parser = slots_up_to(MAX_MODEL_SLOTS))]
+        slots: Option<usize>,
+    },
+    /// Free a model's memory once its running jobs are done. Its next job loads it again
+    Unload {
+        name: Name,
+        /// A worker's id, or a host's name [default: every worker]
+        #[arg(long)]
+        worker: Option<String>,
+    },
     /// Free a name. Jobs that were already admitted still run
     Remove { name: Name },
 }
@@ -47,6 +67,12 @@ impl Model {
             }
             Self::List => list(global, client.models().await?),
             Self::Show { name } => show(global, &client.model(&name).await?),
+            Self::Load { name, worker, slots } => {
+                orders::execute(global, &client, worker.as_deref(), Order::Load { model: name, slots }).await
+            }
+            Self::Unload { name, worker } => {
+                orders::execute(global, &client, worker.as_deref(), Order::Unload { model: name }).await
+            }
             Self::Remove { name } => ModelStore::new(client.connection()).remove(&name).await,
         }
     }
@@ -70,8 +96,14 @@ impl Described {
             let (manifest, paths) = describe(&*source.files, &wishes)?;
             let digest = manifest.digest();
             let revision = source.commit.clone().unwrap_or_else(|| digest.short().to_owned());
-            let record =
-                ModelRecord { format: STORED_FORMAT, name, digest, revision, source: source.commit.map(|_| given) };
+            let record = ModelRecord {
+                format: STORED_FORMAT,
+                name,
+                digest,
+                revision,
+                source: source.commit.map(|_| given),
+                superseded: Vec::new(),
+            };
             Ok(Self { record, manifest, paths })
         };
         tokio::task::spawn_blocking(read).await?

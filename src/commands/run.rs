@@ -11,8 +11,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ortyard_runner::capability::FileForm;
 use ortyard_shared::capability::tensor::SAFETENSORS;
 use ortyard_shared::client::Client;
+use ortyard_shared::limits::DEFAULT_GRACE;
 use ortyard_shared::manifest::ModelInfo;
-use ortyard_shared::options::Options;
+use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::{Code, Failure};
 
 use super::model::Described;
@@ -20,7 +21,7 @@ use crate::farm::{FarmSettings, with_farm};
 use crate::files::jobs::{FileJob, InputFiles, has_extension};
 use crate::files::output::Output;
 use crate::files::rows::Tally;
-use crate::flags::{Global, JobFlags, ModelFlags};
+use crate::flags::{Global, JobFlags, ModelFlags, StoreFlags};
 use crate::signals::Signals;
 
 /// Enough that no slot waits for the next job.
@@ -60,7 +61,7 @@ impl Run {
             "the output would replace an input; name another file"
         );
         self.inputs.check()?;
-        let (signals, output) = (Signals::listen()?, Output::create(self.out.as_deref(), self.overwrite)?);
+        let (signals, output) = (Signals::listen(DEFAULT_GRACE)?, Output::create(self.out.as_deref(), self.overwrite)?);
         if !self.local {
             let run = async {
                 let client = global.client().await?;
@@ -78,8 +79,16 @@ impl Run {
         let (jobs, scratch) =
             (self.inputs.jobs(&model.info())?, tempfile::Builder::new().prefix("ortyard-").tempdir()?);
         let (prefix, data, worker) = (global.prefix.clone(), scratch.path().join("data"), Some(self.job.own_worker()));
-        let settings =
-            FarmSettings { prefix, sources: global.sources(), port: 0, http_port: None, data, worker, private: true };
+        let settings = FarmSettings {
+            prefix,
+            sources: global.sources(),
+            port: 0,
+            http_port: None,
+            data,
+            worker,
+            store: StoreFlags::plain(),
+            private: true,
+        };
         with_farm(settings, &signals, async |client, _| {
             signals
                 .unless_stopped(async { self.run_all(client, &model.store(client, false).await?, jobs, output).await })
@@ -101,8 +110,10 @@ impl Run {
             "this model's results are written as JSON Lines; name the output .jsonl"
         );
         let mut options = Options { accept: binary.then(|| SAFETENSORS.to_owned()), ..self.job.options() };
-        // One output must not mix two versions of a model.
-        options.digest.get_or_insert_with(|| model.digest.clone());
+        if options.digest.is_none() {
+            // One output must not mix two versions of a model, nor fail because the model is replaced.
+            (options.digest, options.superseded) = (Some(model.digest.clone()), Some(Switch::On));
+        }
         let slots: usize = client.workers().await?.iter().map(|worker| worker.slots.total).sum();
         let in_flight =
             (slots * if form == FileForm::Texts { TEXT_JOBS_A_SLOT } else { BODY_JOBS_A_SLOT }).clamp(1, MAX_IN_FLIGHT);

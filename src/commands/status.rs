@@ -1,7 +1,9 @@
-use ortyard_shared::advert::Advert;
+use ortyard_shared::advert::{Advert, Rest, RunnerInfo};
+use ortyard_shared::operator::{Order, RunnerEnding};
 use ortyard_shared::status::{QueueStatus, Status};
 use serde::Serialize;
 
+use super::orders;
 use crate::flags::Global;
 use crate::print;
 
@@ -12,7 +14,7 @@ struct Farm {
     workers: Vec<Advert>,
 }
 
-pub async fn execute(global: &Global) -> anyhow::Result<()> {
+pub async fn farm(global: &Global) -> anyhow::Result<()> {
     let client = global.client().await?;
     let (status, workers) = tokio::try_join!(client.status(), client.workers())?;
     if global.json {
@@ -25,13 +27,7 @@ pub async fn execute(global: &Global) -> anyhow::Result<()> {
     ))?;
     match workers.is_empty() {
         true => print::line("no worker is up; start one with `ortyard worker`")?,
-        false => print::table(
-            Some(["WORKER", "STATE", "FLAVOUR", "POOL", "FREE", "JOBS/S", "MODELS"]),
-            workers.iter().map(worker_row),
-        )?,
-    }
-    for (worker, problem) in workers.iter().filter_map(|worker| Some((&worker.id, worker.gpu_problem.as_ref()?))) {
-        print::line(format_args!("{worker} leaves a GPU unused: {}", print::plain(problem)))?;
+        false => print_workers(&workers)?,
     }
     print::line("")?;
     match queues.is_empty() {
@@ -42,13 +38,49 @@ pub async fn execute(global: &Global) -> anyhow::Result<()> {
     }
 }
 
-fn worker_row(worker: &Advert) -> [String; 7] {
+pub async fn worker(global: &Global, name: &str) -> anyhow::Result<()> {
+    for inspection in orders::give(&global.client().await?, Some(name), &Order::Inspect).await? {
+        if global.json {
+            print::json(&inspection)?;
+            continue;
+        }
+        print_workers(std::slice::from_ref(&inspection.advert))?;
+        for RunnerInfo { model, digest, pid, slots, busy_slots } in &inspection.advert.runners {
+            print::line(format_args!(
+                "{model} ({}) runs as {pid}, busy in {busy_slots} of {slots} slots",
+                digest.short()
+            ))?;
+        }
+        for RunnerEnding { model, pid, at_us, status, stderr } in &inspection.endings {
+            print::line(format_args!("\nthe runner {pid} of {model} ended at {at_us}: {}", print::plain(status)))?;
+            stderr.lines().try_for_each(|line| print::line(format_args!("  {}", print::plain(line))))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn print_workers(workers: &[Advert]) -> anyhow::Result<()> {
+    let header = ["WORKER", "STATE", "FLAVOUR", "POOL", "FREE", "WAITING", "JOBS/S", "MODELS"];
+    print::table(Some(header), workers.iter().map(worker_row))?;
+    for Advert { id, gpu_problem, resting, .. } in workers {
+        if let Some(problem) = gpu_problem {
+            print::line(format_args!("{id} leaves a GPU unused: {}", print::plain(problem)))?;
+        }
+        for Rest { model, reason, retry_in_s, .. } in resting {
+            print::line(format_args!("{id} does not pull {model} for {retry_in_s} s: {}", print::plain(reason)))?;
+        }
+    }
+    Ok(())
+}
+
+fn worker_row(worker: &Advert) -> [String; 8] {
     [
         worker.id.to_string(),
         worker.state.to_string(),
         worker.cards.iter().fold(worker.flavour.to_string(), |shown, card| format!("{shown} on {card}")),
         worker.pool.as_ref().map_or("-", |pool| pool.as_str()).to_owned(),
         format!("{}/{}", worker.slots.free, worker.slots.total),
+        (worker.slots.waiting_runs + worker.slots.waiting_management).to_string(),
         format!("{:.1}", worker.jobs_per_s),
         worker.models.iter().map(|model| model.as_str()).collect::<Vec<_>>().join(", "),
     ]

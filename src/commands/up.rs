@@ -7,7 +7,7 @@ use ortyard_runner::describe::Wishes;
 
 use super::model::Described;
 use crate::farm::{FarmSettings, with_farm};
-use crate::flags::{Global, WorkerFlags};
+use crate::flags::{Global, GraceFlag, StoreFlags, WorkerFlags};
 use crate::print;
 use crate::signals::Signals;
 
@@ -30,11 +30,15 @@ pub struct Up {
     models: Vec<String>,
     #[command(flatten)]
     worker: WorkerFlags,
+    #[command(flatten)]
+    store: StoreFlags,
+    #[command(flatten)]
+    stop: GraceFlag,
 }
 
 impl Up {
     pub async fn execute(self, global: &Global) -> anyhow::Result<()> {
-        let signals = Signals::listen()?;
+        let signals = Signals::listen(self.stop.grace.0)?;
         let settings = FarmSettings {
             prefix: global.prefix.clone(),
             sources: global.sources(),
@@ -42,6 +46,7 @@ impl Up {
             http_port: self.http_port,
             data: self.data_dir.map_or_else(|| anyhow::Ok(Home::from_environment()?.data()), Ok)?,
             worker: (!self.no_worker).then_some(self.worker),
+            store: self.store,
             private: false,
         };
         with_farm(settings, &signals, async |client, url| {

@@ -1,3 +1,4 @@
+use clap::Args;
 use futures_util::future::{join_all, try_join_all};
 use ortyard_provision::Home;
 use ortyard_provision::choice::choose;
@@ -6,12 +7,20 @@ use ortyard_provision::install::Sources;
 use ortyard_shared::connection::{ConnectSettings, Connection};
 use ortyard_worker::{Worker, WorkerSettings, device};
 
-use crate::flags::{Global, WorkerFlags};
+use crate::flags::{Global, GraceFlag, WorkerFlags};
 use crate::print;
 use crate::signals::Signals;
 
-pub async fn execute(global: &Global, flags: WorkerFlags) -> anyhow::Result<()> {
-    let signals = Signals::listen()?;
+#[derive(Args)]
+pub struct WorkerCommand {
+    #[command(flatten)]
+    flags: WorkerFlags,
+    #[command(flatten)]
+    stop: GraceFlag,
+}
+
+pub async fn execute(global: &Global, WorkerCommand { flags, stop }: WorkerCommand) -> anyhow::Result<()> {
+    let signals = Signals::listen(stop.grace.0)?;
     let workers = signals.unless_stopped(start(&global.connect_settings(), &flags, &global.sources())).await?;
     print::ready(global, "worker")?;
     signals.wait().await;
@@ -27,8 +36,15 @@ pub async fn start(connect: &ConnectSettings, flags: &WorkerFlags, sources: &Sou
     choose(&host, &flags.wish()).map_err(anyhow::Error::msg)?;
     Connection::open(connect, "worker").await?.close().await;
     let devices = device::set_up(&home, &host, flags.wish(), sources).await?;
+    let models = flags.model_settings(devices.len());
     try_join_all(devices.into_iter().map(async |device| {
-        let settings = WorkerSettings { home: home.clone(), device, slots: flags.slots, pool: flags.pool.clone() };
+        let settings = WorkerSettings {
+            home: home.clone(),
+            device,
+            slots: flags.slots,
+            pool: flags.pool.clone(),
+            models: models.clone(),
+        };
         Worker::start(Connection::open(connect, "worker").await?, settings).await
     }))
     .await

@@ -9,6 +9,7 @@ use futures_util::StreamExt;
 use ortyard_provision::host::{cards, memory};
 use ortyard_shared::VERSION;
 use ortyard_shared::advert::{Advert, Slots, WorkerState};
+use ortyard_shared::caller::json;
 use ortyard_shared::limits::HEARTBEAT;
 
 use crate::State;
@@ -35,14 +36,26 @@ impl Rate {
     }
 }
 
-pub async fn advertise(state: &State, worker_state: WorkerState) {
-    let (runners, jobs_done) = (state.runners.info(), state.jobs_done.load(Relaxed));
-    let busy = if worker_state == WorkerState::Ready {
-        runners.iter().map(|runner| runner.busy_slots).sum()
-    } else {
-        state.slots
+pub async fn advertise(state: &State) -> Advert {
+    let advert = advert(state);
+    state.farm.tell(state.farm.names.adverts(), json(&advert)).await;
+    advert
+}
+
+pub async fn take_leave(state: &State) {
+    state.farm.tell(state.farm.names.adverts(), json(&Advert { state: WorkerState::Stopped, ..advert(state) })).await;
+}
+
+fn advert(state: &State) -> Advert {
+    let (runners, jobs_done, held) = (state.models.runners(), state.jobs_done.load(Relaxed), state.models.gate.slots());
+    let worker_state = match state.mode.is_draining() {
+        false => WorkerState::Ready,
+        true if state.deliveries.is_empty() && runners.is_empty() => WorkerState::Drained,
+        true => WorkerState::Draining,
     };
-    let advert = Advert {
+    // One large job may be using slots that no job holds.
+    let active = held.active.max(runners.iter().map(|runner| runner.busy_slots).sum()).min(held.total);
+    Advert {
         id: state.id.clone(),
         host: state.host.clone(),
         pid: std::process::id(),
@@ -55,13 +68,13 @@ pub async fn advertise(state: &State, worker_state: WorkerState) {
         cards: state.device.card.iter().map(cards::refreshed).collect(),
         memory_free: memory::free_ram(),
         pool: state.pool.clone(),
-        slots: Slots { total: state.slots, free: state.slots.saturating_sub(busy) },
+        slots: Slots { active, free: if worker_state == WorkerState::Ready { held.total - active } else { 0 }, ..held },
         models: runners.iter().map(|runner| runner.model.clone()).collect(),
         runners,
+        resting: state.models.resting(),
         jobs_done,
         jobs_per_s: state.rate.per_second(jobs_done),
-    };
-    state.farm.tell(state.farm.names.adverts(), serde_json::to_vec(&advert).expect("adverts are plain data")).await;
+    }
 }
 
 pub async fn keep_advertising(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
@@ -74,8 +87,7 @@ pub async fn keep_advertising(state: Arc<State>) -> anyhow::Result<impl Future<O
                 _ = heartbeat.tick() => state.rate.note(state.jobs_done.load(Relaxed)),
                 Some(_) = roll_calls.next() => {}
             }
-            advertise(&state, if state.draining.is_cancelled() { WorkerState::Draining } else { WorkerState::Ready })
-                .await;
+            advertise(&state).await;
         }
     })
 }

@@ -5,27 +5,32 @@ mod adverts;
 mod capacity;
 mod delivery;
 pub mod device;
+mod drain;
 mod execute;
-mod model_files;
+mod gate;
+mod mode;
+mod models;
+mod operator;
+mod peers;
 mod puller;
 mod reports;
 mod runner;
-mod runners;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use ortyard_provision::Home;
 use ortyard_shared::Name;
-use ortyard_shared::advert::WorkerState;
+
 use ortyard_shared::connection::Connection;
 use ortyard_shared::job_store::JobStore;
-
 use ortyard_shared::limits::{HEARTBEAT, MAX_BLOB_BYTES};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+
+pub use models::ModelSettings;
 
 pub struct WorkerSettings {
     pub home: Home,
@@ -33,6 +38,7 @@ pub struct WorkerSettings {
     /// `None` is what suits the device.
     pub slots: Option<usize>,
     pub pool: Option<Name>,
+    pub models: ModelSettings,
 }
 
 /// What every job can reach.
@@ -44,15 +50,18 @@ struct State {
     slots: usize,
     farm: Connection,
     jobs: JobStore,
-    runners: runners::Runners,
+    models: models::Models,
+    peers: peers::Peers,
     reports: reports::Reports,
     /// Bytes of inputs read from the object store, which their small messages do not show.
     blob_room: Semaphore,
+    /// Held by the job that runs although it may be what kills workers.
+    suspects: tokio::sync::Mutex<()>,
     jobs_done: AtomicU64,
     rate: adverts::Rate,
     deliveries: TaskTracker,
-    draining: CancellationToken,
-    /// Set when draining has taken too long.
+    mode: mode::Mode,
+    /// Set when the process cannot wait any longer for NATS to take its jobs back.
     giving_up: CancellationToken,
 }
 
@@ -65,7 +74,7 @@ impl Worker {
     /// Returns once the worker has advertised itself. Call it on the main thread: runners die with
     /// the thread that started them.
     pub async fn start(farm: Connection, settings: WorkerSettings) -> anyhow::Result<Self> {
-        let WorkerSettings { home, device, slots, pool } = settings;
+        let WorkerSettings { home, device, slots, pool, models } = settings;
         let slots = slots.unwrap_or_else(|| device::default_slots(device.card.as_ref()));
         let host = gethostname::gethostname().to_string_lossy().into_owned();
         let (reports, to_send) = reports::Reports::new();
@@ -76,45 +85,50 @@ impl Worker {
             pool,
             slots,
             jobs: JobStore::start(&farm),
-            runners: runners::Runners::new(&farm, home, device, slots),
+            models: models::Models::new(&farm, home, device, slots, models),
+            peers: peers::Peers::default(),
+            suspects: Default::default(),
             reports,
             blob_room: Semaphore::new(MAX_BLOB_BYTES),
             jobs_done: AtomicU64::new(0),
             rate: adverts::Rate::default(),
             deliveries: TaskTracker::new(),
-            draining: CancellationToken::new(),
+            mode: mode::Mode::default(),
             giving_up: CancellationToken::new(),
             farm,
         });
+        // Closed, it still takes tasks, and can be waited on whenever it is empty.
+        state.deliveries.close();
         let mut chores = JoinSet::new();
         chores.spawn(reports::send(state.clone(), to_send));
-        chores.spawn(runners::unload_idle(state.clone()));
+        chores.spawn(drain::free_when_empty(state.clone()));
+        chores.spawn(models::upkeep::keep_up(state.clone()).await?);
+        chores.spawn(peers::follow_verdicts(state.clone()).await?);
+        chores.spawn(operator::serve(state.clone()).await?);
         chores.spawn(puller::pull(state.clone()).await?);
         chores.spawn(adverts::keep_advertising(state.clone()).await?);
-        adverts::advertise(&state, WorkerState::Ready).await;
+        adverts::advertise(&state).await;
         state.farm.round_trip().await?;
         tracing::info!(id = %state.id, flavour = %state.device.flavour, card = state.device.card.as_ref().map(|card| card.index), slots, "worker started");
         Ok(Self { state, chores })
     }
 
-    /// Hands back the jobs that have not started, and gives the others time to finish.
+    /// Puts back the jobs that have not started, and the others when `out_of_time`.
     pub async fn drain(mut self, out_of_time: &CancellationToken) {
         let state = &self.state;
-        state.draining.cancel();
-        adverts::advertise(state, WorkerState::Draining).await;
-        state.runners.withdraw_all();
-        state.deliveries.close();
-        if out_of_time.run_until_cancelled(state.deliveries.wait()).await.is_none() {
-            tracing::debug!(deliveries = state.deliveries.len(), "handing back what is still running");
+        drain::begin(state, mode::Stage::Stopping).await;
+        out_of_time.run_until_cancelled(state.deliveries.wait()).await;
+        state.models.stop_all("the worker is stopping").await;
+        if tokio::time::timeout(HEARTBEAT, state.deliveries.wait()).await.is_err() {
             state.giving_up.cancel();
             state.deliveries.wait().await;
         }
         let last_words = async {
             state.reports.sent().await;
             self.chores.shutdown().await;
-            adverts::advertise(state, WorkerState::Stopped).await;
+            adverts::take_leave(state).await;
         };
         let _ = tokio::time::timeout(HEARTBEAT, last_words).await;
-        tokio::join!(state.runners.stop_all(), state.farm.close());
+        state.farm.close().await;
     }
 }

@@ -3,14 +3,14 @@
 //! Pull requests are sent directly, on one inbox for all lanes, because each must be sized to the
 //! room at that moment and every delivery must be accounted for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_nats::{Message, StatusCode, jetstream};
 use futures_util::{FutureExt, StreamExt};
-use ortyard_shared::Digest;
+
 use ortyard_shared::lane::{Announcement, Lane, Way};
 use tokio::sync::mpsc::{self, UnboundedSender};
 
@@ -29,6 +29,8 @@ struct Puller {
     /// By the name of their consumers. A lane is dropped as soon as it has nothing to give.
     lanes: HashMap<String, Watched>,
     capacity: Capacity,
+    /// The sequences of the submitted jobs that are here.
+    held: HashSet<u64>,
     pulls_made: u64,
     finished: UnboundedSender<Finished>,
 }
@@ -50,7 +52,8 @@ struct Pull {
 }
 
 struct Finished {
-    model: Digest,
+    lane: Arc<Lane>,
+    sequence: u64,
     bytes: usize,
     slot_time: Option<Duration>,
 }
@@ -60,25 +63,35 @@ pub async fn pull(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>>
     let mut messages = state.farm.nats.subscribe(format!("{inbox}.*")).await?;
     let mut announcements = state.farm.nats.subscribe(state.farm.names.announcements()).await?;
     let (finished, mut releases) = mpsc::unbounded_channel();
-    let mut puller =
-        Puller { capacity: Capacity::new(state.slots), state, inbox, lanes: HashMap::new(), pulls_made: 0, finished };
+    let mut puller = Puller {
+        capacity: Capacity::new(state.slots),
+        state: state.clone(),
+        inbox,
+        lanes: HashMap::new(),
+        held: HashSet::new(),
+        pulls_made: 0,
+        finished,
+    };
     let mut tick = tokio::time::interval(PULL_LOST / 2);
     Ok(async move {
         loop {
+            let mut arrived = None;
             tokio::select! {
-                Some(message) = messages.next() => puller.receive(message),
+                Some(message) = messages.next() => arrived = Some(message),
                 Some(message) = announcements.next() => puller.note(&message.payload),
                 Some(release) = releases.recv() => puller.release(release),
+                () = state.models.gate.opened.notified() => {}
                 _ = tick.tick() => puller.forget_lost_pulls(),
             }
-            // Take in all that has happened, so that one pull replaces many deliveries.
-            while let Some(Some(message)) = messages.next().now_or_never() {
-                puller.receive(message);
-            }
+            // Take in all that has happened, so that one pull replaces many deliveries. Releases
+            // go first, or a job that was put back and has come again would seem to be here still.
             while let Ok(release) = releases.try_recv() {
                 puller.release(release);
             }
-            if !puller.state.draining.is_cancelled() {
+            while let Some(message) = arrived.take().or_else(|| messages.next().now_or_never()?) {
+                puller.receive(message);
+            }
+            if !state.mode.is_draining() {
                 puller.fill().await;
             }
         }
@@ -133,19 +146,27 @@ impl Puller {
             sent: Instant::now(),
             ..pull
         });
-        let delivery = Delivery { lane: watched.lane.clone(), count: info.delivered as u32, message: message.message };
-        let (model, bytes) = (delivery.lane.digest.clone(), delivery.message.length);
-        self.capacity.hold(&model, bytes);
+        let (lane, sequence, count) = (watched.lane.clone(), info.stream_sequence, info.delivered as u32);
+        // Its lease ran out while NATS or this worker stood still. The first delivery still answers for it.
+        if lane.way == Way::Submit && !self.held.insert(sequence) {
+            return;
+        }
+        let delivery = Delivery { lane: lane.clone(), sequence, count, message: message.message };
+        let bytes = delivery.message.length;
+        self.capacity.hold(&lane, bytes);
         let (state, finished) = (self.state.clone(), self.finished.clone());
         self.state.deliveries.spawn(async move {
             // Even a panic must give the room back. The lease then runs out, and the job is delivered again.
             let slot_time = AssertUnwindSafe(delivery.work(&state)).catch_unwind().await.unwrap_or_default();
-            let _ = finished.send(Finished { model, bytes, slot_time });
+            let _ = finished.send(Finished { lane, sequence, bytes, slot_time });
         });
     }
 
-    fn release(&mut self, Finished { model, bytes, slot_time }: Finished) {
-        self.capacity.release(&model, bytes, slot_time, Instant::now());
+    fn release(&mut self, Finished { lane, sequence, bytes, slot_time }: Finished) {
+        if lane.way == Way::Submit {
+            self.held.remove(&sequence);
+        }
+        self.capacity.release(&lane, bytes, slot_time, Instant::now());
     }
 
     fn forget_lost_pulls(&mut self) {
@@ -160,7 +181,8 @@ impl Puller {
     async fn fill(&mut self) {
         let Self { state, inbox, lanes, capacity, pulls_made, .. } = self;
         let now = Instant::now();
-        let mut room = capacity.room(now);
+        let standing = |model: &_| state.models.standing(model, now);
+        let mut room = capacity.room(now, standing);
         let lingers = |watched: &Watched| watched.lane.way == Way::Run && capacity.is_warm(&watched.lane.digest, now);
         let has_work = |watched: &Watched| watched.announced || watched.backlog;
         // A `run` lane that has just been pulled from may be warm in a moment.
@@ -168,24 +190,32 @@ impl Puller {
             watched.lane.way == Way::Run && watched.last_pull > 0 && capacity.is_busy(&watched.lane.digest)
         };
         lanes.retain(|_, watched| watched.pull.is_some() || has_work(watched) || may_warm(watched));
+        // Models that take turns in memory would otherwise be loaded for every few jobs.
+        let has_its_turn = |watched: &&Watched| {
+            (has_work(watched) || watched.pull.as_ref().is_some_and(|pull| !pull.lingers))
+                && standing(&watched.lane.digest).is_loaded
+        };
+        let best_loaded = lanes.values().filter(has_its_turn).map(|watched| watched.lane.rank()).min();
         let mut in_order: Vec<(&String, &mut Watched)> = Vec::new();
         for (consumer, watched) in lanes.iter_mut() {
             match &watched.pull {
                 // A pull that only waits, on an empty lane, must not keep other lanes from the room.
                 Some(pull) if pull.lingers && !watched.backlog => {}
-                Some(pull) => room.take(&watched.lane.digest, pull.remaining),
+                Some(pull) => room.take(&watched.lane, pull.remaining),
                 None if has_work(watched) || lingers(watched) => in_order.push((consumer, watched)),
                 None => {}
             }
         }
         in_order.sort_by_key(|(_, watched)| (watched.lane.rank(), watched.last_pull));
         for (consumer, watched) in in_order {
-            let (batch, lingers) = (room.for_model(&watched.lane.digest), lingers(watched));
-            if batch == 0 || state.runners.is_resting(&watched.lane.digest) {
+            let standing = standing(&watched.lane.digest);
+            let (batch, lingers) = (room.for_lane(&watched.lane, standing), lingers(watched));
+            let gives_way = standing.waits_for_room && best_loaded.is_some_and(|rank| rank <= watched.lane.rank());
+            if batch == 0 || standing.is_closed || gives_way {
                 continue;
             }
             if !lingers || watched.backlog {
-                room.take(&watched.lane.digest, batch);
+                room.take(&watched.lane, batch);
             }
             *pulls_made += 1;
             (watched.announced, watched.last_pull) = (false, *pulls_made);

@@ -35,6 +35,8 @@ pub enum FileForm {
 trait Capability: Model {
     const NAME: &'static str;
     const FILE_FORM: FileForm;
+    /// Whether a job is cut into pieces that each run for a moment only.
+    const DIVISIBLE: bool = false;
     /// Stored in the manifest, and so part of the model's digest.
     type Options: Serialize + DeserializeOwned + Send + Sync + 'static;
 
@@ -54,6 +56,7 @@ trait Capability: Model {
 
 pub struct Loaded {
     pub(crate) runs_on_cpu: bool,
+    pub(crate) divisible: bool,
     /// Serves the model on the pipes to the worker.
     pub(crate) serve: Box<dyn FnOnce(Link) -> anyhow::Result<()>>,
 }
@@ -106,7 +109,11 @@ impl<C: Capability> AnyCapability for Registered<C> {
         let session = Session::load(order, manifest.allow_tf32)?;
         let (runs_on_cpu, model) = (session.runs_on_cpu, C::load(manifest.options()?, &order.folder, session)?);
         let (batches, slots) = (Batches::warm_up(&model, !runs_on_cpu)?, order.slots);
-        Ok(Loaded { runs_on_cpu, serve: Box::new(move |link| engine::serve(model, batches, slots, link)) })
+        Ok(Loaded {
+            runs_on_cpu,
+            divisible: C::DIVISIBLE,
+            serve: Box::new(move |link| engine::serve(model, batches, slots, link)),
+        })
     }
 }
 

@@ -6,8 +6,9 @@ mod link;
 mod model;
 mod pool;
 mod progress;
+mod queue;
 
-use std::collections::{HashSet, VecDeque};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -19,36 +20,20 @@ pub use batches::Batches;
 pub use link::Link;
 use link::Outbox;
 pub use model::{Model, Outcome, Part};
-use pool::Pool;
+
 pub use pool::{Budget, Size};
 use progress::Progress;
+use queue::{Queue, SPLIT_BYTES, Waiting};
 
-/// How much input a slot reads at one go before it looks at the queue again.
-const SPLIT_BYTES: usize = 64 << 10;
+use crate::interrupt::Interrupt;
 
 struct Engine<M: Model> {
     model: M,
     batches: Batches,
     outbox: Outbox,
-    slots: usize,
     queue: Mutex<Queue<M>>,
+    reported_busy: AtomicUsize,
     work_arrived: Condvar,
-}
-
-struct Queue<M: Model> {
-    unread: VecDeque<(JobOrder, Bytes)>,
-    pieces: Pool<Waiting<M>>,
-    /// Jobs that may still be withdrawn. Pieces of a withdrawn job are dropped when their turn comes.
-    unstarted: HashSet<Ticket>,
-    idle_slots: usize,
-    reported_busy: usize,
-}
-
-struct Waiting<M: Model> {
-    job: Arc<Progress<M>>,
-    index: usize,
-    size: Size,
-    piece: M::Piece,
 }
 
 /// Ends the process without running ONNX Runtime's destructors under the slots that still use it.
@@ -72,18 +57,15 @@ pub fn serve<M: Model>(
         print_panic(panic);
         exit_now(101)
     }));
-    let queue = Queue {
-        unread: VecDeque::new(),
-        pieces: Pool::default(),
-        unstarted: HashSet::new(),
-        idle_slots: 0,
-        reported_busy: 0,
-    };
-    let engine =
-        Arc::new(Engine { model, batches, outbox, slots, queue: Mutex::new(queue), work_arrived: Condvar::new() });
-    for slot in 0..slots {
+    let interrupts: Vec<Interrupt> = (0..slots).map(|_| Interrupt::new()).collect::<Result<_, _>>()?;
+    let (queue, reported_busy) = (Mutex::new(Queue::new(&interrupts)), AtomicUsize::new(0));
+    let engine = Arc::new(Engine { model, batches, outbox, queue, reported_busy, work_arrived: Condvar::new() });
+    for (slot, interrupt) in interrupts.into_iter().enumerate() {
         let engine = engine.clone();
-        std::thread::Builder::new().name(format!("slot-{slot}")).stack_size(8 << 20).spawn(move || engine.work())?;
+        std::thread::Builder::new().name(format!("slot-{slot}")).stack_size(8 << 20).spawn(move || {
+            interrupt.govern_this_thread();
+            engine.work(slot)
+        })?;
     }
     while let Some(first) = orders.next()? {
         let mut arrived = vec![first];
@@ -101,97 +83,91 @@ impl<M: Model> Engine<M> {
     }
 
     fn accept(&self, orders: Vec<(ToRunner, Bytes)>) {
-        let (mut queue, mut withdrawn) = (self.queue(), Vec::new());
+        let (mut queue, mut answers) = (self.queue(), Vec::new());
+        let dropped = |ticket| FromRunner::Job(ticket, JobEvent::Dropped);
         for (order, input) in orders {
             match order {
-                ToRunner::Job(job) => {
-                    queue.unstarted.insert(job.ticket);
-                    queue.unread.push_back((job, input));
-                }
-                ToRunner::Withdraw(ticket) => withdrawn.extend(queue.unstarted.take(&ticket)),
+                ToRunner::Job(job) => queue.add(job, input),
+                ToRunner::Withdraw(ticket) => answers.extend(queue.withdraw(ticket).then(|| dropped(ticket))),
+                ToRunner::Cancel(ticket) => answers.extend(queue.cancel(ticket).then(|| dropped(ticket))),
+                ToRunner::Width(slots) => queue.width = slots,
+                ToRunner::Ping => answers.push(FromRunner::Pong),
                 ToRunner::Load(_) | ToRunner::Inspect(_) | ToRunner::Trial(_) => {
                     unreachable!("a runner loads one model")
                 }
             }
         }
-        if !withdrawn.is_empty() {
-            let Queue { unread, unstarted, .. } = &mut *queue;
-            unread.retain(|(job, _)| unstarted.contains(&job.ticket));
-        }
-        drop(queue);
-        self.work_arrived.notify_one();
-        for ticket in withdrawn {
-            self.outbox.send(&FromRunner::Job(ticket, JobEvent::Withdrawn), &[]);
+        self.leave(queue);
+        if !answers.is_empty() {
+            answers.iter().for_each(|answer| self.outbox.send(answer, &[]));
             self.outbox.flush();
         }
     }
 
-    /// The life of a slot. It reads new jobs before it runs any, so that batches have the most to choose from.
-    fn work(&self) {
+    /// The life of a slot.
+    fn work(&self, slot: usize) {
+        let mut queue = self.queue();
         loop {
-            let mut queue = self.wait_for_work();
-            if queue.unread.is_empty() {
-                let batch = self.start_batch(&mut queue);
-                self.leave(queue);
-                self.outbox.flush();
-                self.run(batch);
-            } else {
-                let (jobs, started) = self.take_unread(&mut queue);
-                self.leave(queue);
-                if started.is_some() {
+            queue = self.wait_for_work(queue);
+            queue.busy_slots += 1;
+            let jobs = queue.take_unread();
+            match jobs.first() {
+                None => {
+                    let batch = self.start_batch(&mut queue);
+                    queue.begin_batch(slot, &batch);
+                    self.leave(queue);
                     self.outbox.flush();
+                    self.run(batch);
                 }
-                self.split(jobs, started);
+                // Reading a large input takes long enough to be the start of its job, which could
+                // otherwise be withdrawn each time it had been read.
+                Some((job, input)) if input.len() > SPLIT_BYTES => {
+                    self.start(&mut queue, job.ticket);
+                    self.leave(queue);
+                    self.outbox.flush();
+                    self.split(jobs, Some(Instant::now()));
+                }
+                Some(_) => {
+                    self.leave(queue);
+                    self.split(jobs, None);
+                }
+            }
+            queue = self.queue();
+            queue.busy_slots -= 1;
+            if let Some(ticket) = queue.end_batch(slot) {
+                self.outbox.send(&FromRunner::Job(ticket, JobEvent::Dropped), &[]);
             }
         }
     }
 
-    fn wait_for_work(&self) -> MutexGuard<'_, Queue<M>> {
-        let mut queue = self.queue();
-        if queue.is_empty() {
-            queue.idle_slots += 1;
-            self.report_busy_slots(&mut queue);
-            drop(queue);
-            self.outbox.flush();
-            queue =
-                self.work_arrived.wait_while(self.queue(), |queue| queue.is_empty()).expect("a panic ends the runner");
-            queue.idle_slots -= 1;
+    fn wait_for_work<'a>(&'a self, mut queue: MutexGuard<'a, Queue<M>>) -> MutexGuard<'a, Queue<M>> {
+        let must_wait = |queue: &mut Queue<M>| queue.is_empty() || queue.spare_slots() == 0;
+        if !must_wait(&mut queue) {
+            return queue;
         }
-        queue
+        if queue.is_empty() && queue.busy_slots == 0 {
+            queue.cancelled.clear();
+        }
+        self.report_busy_slots(&queue);
+        drop(queue);
+        self.outbox.flush();
+        self.work_arrived.wait_while(self.queue(), must_wait).expect("a panic ends the runner")
     }
 
-    /// Unlocks the queue, and wakes another slot for what is left in it.
-    fn leave(&self, mut queue: MutexGuard<'_, Queue<M>>) {
-        self.report_busy_slots(&mut queue);
-        let wake = queue.idle_slots > 0 && !queue.is_empty();
+    /// Unlocks the queue, and wakes a slot for what is in it.
+    fn leave(&self, queue: MutexGuard<'_, Queue<M>>) {
+        self.report_busy_slots(&queue);
+        let wake = queue.spare_slots() > 0 && !queue.is_empty();
         drop(queue);
         if wake {
             self.work_arrived.notify_one();
         }
     }
 
-    fn report_busy_slots(&self, queue: &mut Queue<M>) {
-        let busy = self.slots - queue.idle_slots;
-        if std::mem::replace(&mut queue.reported_busy, busy) != busy {
-            self.outbox.send(&FromRunner::BusySlots(busy), &[]);
+    fn report_busy_slots(&self, queue: &Queue<M>) {
+        if self.reported_busy.swap(queue.busy_slots, Relaxed) != queue.busy_slots {
+            self.outbox.send(&FromRunner::BusySlots(queue.busy_slots), &[]);
         }
-    }
-
-    /// Takes several small inputs, or one large one. Reading a large one takes long enough to be
-    /// the start of its job, which could otherwise be withdrawn each time it had been read.
-    fn take_unread(&self, queue: &mut Queue<M>) -> (Vec<(JobOrder, Bytes)>, Option<Instant>) {
-        let mut bytes = 0;
-        let small = queue.unread.iter().take_while(|(_, input)| {
-            bytes += input.len();
-            bytes <= SPLIT_BYTES
-        });
-        let small = small.count();
-        let jobs: Vec<_> = queue.unread.drain(..small.max(1)).collect();
-        if small > 0 {
-            return (jobs, None);
-        }
-        self.start(queue, jobs[0].0.ticket);
-        (jobs, Some(Instant::now()))
     }
 
     /// False if the job was started before, or withdrawn.
@@ -248,13 +224,13 @@ impl<M: Model> Engine<M> {
     }
 
     fn start_batch(&self, queue: &mut Queue<M>) -> Vec<Waiting<M>> {
-        let mut batch = queue.pieces.take_batch(self.batches.budget(), queue.idle_slots);
+        let mut batch = queue.pieces.take_batch(self.batches.budget(), queue.spare_slots());
         let now = Instant::now();
         batch.retain(|Waiting { job, .. }| {
             if self.start(queue, job.ticket) {
                 job.started.get_or_init(|| now);
             }
-            job.started.get().is_some()
+            job.started.get().is_some() && !queue.cancelled.contains(&job.ticket)
         });
         batch
     }
@@ -270,11 +246,5 @@ impl<M: Model> Engine<M> {
         for (Waiting { job, index, .. }, answer) in batch.into_iter().zip(answers) {
             job.advance(&self.model, &self.outbox, Some((index, answer)), share);
         }
-    }
-}
-
-impl<M: Model> Queue<M> {
-    fn is_empty(&self) -> bool {
-        self.unread.is_empty() && self.pieces.is_empty()
     }
 }

@@ -49,6 +49,10 @@ impl<T> Pool<T> {
         self.by_place.is_empty()
     }
 
+    pub fn best_rank(&self) -> Option<u8> {
+        self.by_place.first_key_value().map(|((rank, _), _)| *rank)
+    }
+
     /// Adds the pieces of one job. A lower `rank` goes first.
     pub fn add(&mut self, rank: u8, pieces: impl IntoIterator<Item = (Size, T)>) {
         self.arrivals += 1;

@@ -45,6 +45,7 @@ pub struct Embedding {
 impl Capability for Embedder {
     const NAME: &'static str = "embed";
     const FILE_FORM: FileForm = FileForm::Texts;
+    const DIVISIBLE: bool = true;
     type Options = Options;
 
     fn recognises(candidate: &Candidate<'_>) -> anyhow::Result<bool> {

@@ -2,9 +2,10 @@
 
 use async_nats::{HeaderMap, Subject};
 use bytes::Bytes;
-use ortyard_shared::options::{HEARTBEAT_HEADER, SEQ_HEADER};
-use ortyard_shared::result::JobResult;
-use ortyard_shared::{Code, Failure};
+
+use crate::options::{HEARTBEAT_HEADER, SEQ_HEADER};
+use crate::result::JobResult;
+use crate::{Code, Failure};
 
 pub struct Caller<'a> {
     pub nats: &'a async_nats::Client,
@@ -48,6 +49,10 @@ impl Caller<'_> {
             tracing::warn!(%error, "could not reply");
         }
     }
+}
+
+pub fn json(value: &impl serde::Serialize) -> Bytes {
+    serde_json::to_vec(value).expect("replies are plain data").into()
 }
 
 fn header(name: &'static str, value: String) -> HeaderMap {

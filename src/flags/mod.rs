@@ -1,21 +1,24 @@
 //! Flags that several commands share.
 
+mod roles;
+
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::builder::{BoolishValueParser, RangedU64ValueParser};
-use clap::{Args, Parser};
-use ortyard_provision::choice::Wish;
+use clap::Args;
+use clap::builder::BoolishValueParser;
 use ortyard_provision::install::Sources;
 use ortyard_runner::capability::embed::Pooling;
 use ortyard_runner::describe::Wishes;
 use ortyard_shared::client::Client;
 use ortyard_shared::connection::ConnectSettings;
 use ortyard_shared::lane::{Flavour, FlavourWish, Priority};
-use ortyard_shared::limits::MAX_SLOTS;
+
 use ortyard_shared::names::DEFAULT_PREFIX;
 use ortyard_shared::options::{Options, Span, Switch};
 use ortyard_shared::{Digest, Failure, Name};
+
+pub use roles::{GraceFlag, StoreFlags, WorkerFlags, slots_up_to};
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
@@ -81,31 +84,6 @@ fn flavour(word: &str) -> Result<Option<Flavour>, Failure> {
     if matches!(&*word.trim().to_ascii_lowercase(), "" | "auto") { Ok(None) } else { word.parse().map(Some) }
 }
 
-#[derive(Parser)]
-pub struct WorkerFlags {
-    #[command(flatten)]
-    pub pinned: FlavourFlag,
-    /// Use only this card, counted from 0 among the visible ones; may be repeated [default: all]
-    #[arg(long = "gpu", env = "ORTYARD_GPU", value_name = "I", value_delimiter = ',')]
-    gpus: Vec<u32>,
-    /// Model runs at a time [default: one for each core, or two for each card]
-    #[arg(long, env = "ORTYARD_SLOTS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_SLOTS as u64))]
-    pub slots: Option<usize>,
-    /// Also take the jobs that ask for this pool
-    #[arg(long, env = "ORTYARD_POOL", value_name = "NAME")]
-    pub pool: Option<Name>,
-}
-
-impl WorkerFlags {
-    pub fn from_environment() -> Self {
-        Self::parse_from(["ortyard"])
-    }
-
-    pub fn wish(&self) -> Wish {
-        Wish { flavour: self.pinned.flavour, gpus: self.gpus.clone(), ..Wish::default() }
-    }
-}
-
 #[derive(Args)]
 #[command(next_help_heading = "Job options")]
 pub struct JobFlags {
@@ -144,7 +122,8 @@ impl JobFlags {
 
     /// A worker that can take these jobs, for a farm that has no other.
     pub fn own_worker(&self) -> WorkerFlags {
-        let mut worker = WorkerFlags { pool: self.pool.clone(), ..WorkerFlags::from_environment() };
+        let mut worker = WorkerFlags::from_environment();
+        worker.pool = self.pool.clone();
         match self.flavour.unwrap_or_default() {
             FlavourWish::Any => {}
             FlavourWish::Gpu => worker.gpus.extend(worker.gpus.is_empty().then_some(0)),

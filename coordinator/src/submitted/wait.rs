@@ -1,0 +1,67 @@
+//! `job.wait`
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use ortyard_shared::caller::Caller;
+use ortyard_shared::job_store::JobStore;
+use ortyard_shared::options::{Options, Switch};
+use ortyard_shared::{Failure, JobId};
+use tokio::time::{Instant, sleep_until};
+
+use super::{find, get};
+use crate::State;
+use crate::runs::stopping;
+
+/// A quick job's result comes before this, and its waiter never reads the job itself.
+const FIRST_LOOK: Duration = Duration::from_millis(100);
+/// News of a result can be lost with a connection, so waiters also read the store, ever less often.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// A waiter cannot tell that its caller has gone, so without `Ortyard-Wait` it gives up after this long.
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+
+pub async fn wait(state: &State, caller: &Caller<'_>, id: &JobId, options: &Options) -> Result<Bytes, Failure> {
+    let began = Instant::now();
+    let give_up = began + options.wait.map_or(LONGEST_WAIT, |span| span.0);
+    let mut sent_chunks = (options.stream == Some(Switch::On)).then(|| options.after.unwrap_or(0));
+    // Subscribing before reading leaves no gap for the result to fall in.
+    let mut news = state.jobs.watch(id, ">").await?;
+    let (mut result, mut job, mut next_look) = (state.jobs.result(id).await?, None, began + FIRST_LOOK);
+    loop {
+        // Chunks are stored before the result, so with a result in hand this finds them all.
+        while let Some(sent) = &mut sent_chunks
+            && let Some(chunk) = state.jobs.chunk(id, sent.saturating_add(1)).await?
+        {
+            *sent += 1;
+            caller.chunk(*sent, chunk).await;
+        }
+        match result {
+            Some(result) => return Ok(result),
+            None if Instant::now() >= give_up => return get(state, id).await,
+            None => {}
+        }
+        result = tokio::select! {
+            Some(message) = news.next() => JobStore::result_in(message),
+            () = state.draining.cancelled() => return Err(stopping()),
+            () = sleep_until(next_look.min(give_up)) => {
+                let job = match &job {
+                    Some(job) => job,
+                    None => job.insert(find(state, id).await?.0),
+                };
+                let pause = (began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE).min(job.spec.time_left());
+                next_look = Instant::now() + pause.max(FIRST_LOOK);
+                let found = match job.spec.check_deadline() {
+                    Ok(()) => state.jobs.result(id).await,
+                    Err(_) => get(state, id).await.map(Some),
+                };
+                match found {
+                    // While NATS restarts, the caller is better served by more waiting than by an error.
+                    Err(fault) if fault.retryable => None,
+                    found => found?,
+                }
+            }
+        };
+    }
+}

@@ -1,0 +1,126 @@
+//! What a runner's slots share: the waiting work, and what each slot is doing.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ortyard_shared::frames::{JobOrder, Ticket};
+
+use ortyard_shared::lane::RANKS;
+
+use super::model::Model;
+use super::pool::{Pool, Size};
+use super::progress::Progress;
+use crate::interrupt::Interrupt;
+
+/// How much input a slot reads at one go before it looks at the queue again.
+pub const SPLIT_BYTES: usize = 64 << 10;
+
+pub struct Queue<M: Model> {
+    /// By rank, and then in order of arrival.
+    unread: BTreeMap<(u8, Ticket), (JobOrder, Bytes)>,
+    pub pieces: Pool<Waiting<M>>,
+    /// Jobs that may still be withdrawn. Pieces of a withdrawn job are dropped when their turn comes.
+    pub unstarted: HashSet<Ticket>,
+    /// Started jobs that nobody waits for.
+    pub cancelled: HashSet<Ticket>,
+    slots: Vec<Slot>,
+    pub busy_slots: usize,
+    /// How many slots the worker allows this model at the moment.
+    pub width: usize,
+}
+
+pub struct Waiting<M: Model> {
+    pub job: Arc<Progress<M>>,
+    pub index: usize,
+    pub size: Size,
+    pub piece: M::Piece,
+}
+
+struct Slot {
+    interrupt: Interrupt,
+    /// The jobs in the batch that it runs.
+    batch: Vec<Ticket>,
+    /// The job whose cancellation stopped that batch.
+    stopped_for: Option<Ticket>,
+}
+
+impl<M: Model> Queue<M> {
+    pub fn new(interrupts: &[Interrupt]) -> Self {
+        let slot = |interrupt: &Interrupt| Slot { interrupt: interrupt.clone(), batch: Vec::new(), stopped_for: None };
+        Self {
+            unread: BTreeMap::new(),
+            pieces: Pool::default(),
+            unstarted: HashSet::new(),
+            cancelled: HashSet::new(),
+            slots: interrupts.iter().map(slot).collect(),
+            busy_slots: 0,
+            width: interrupts.len(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.unread.is_empty() && self.pieces.is_empty()
+    }
+
+    /// How many more slots may take work.
+    pub fn spare_slots(&self) -> usize {
+        self.width.min(self.slots.len()).saturating_sub(self.busy_slots)
+    }
+
+    pub fn add(&mut self, job: JobOrder, input: Bytes) {
+        self.unstarted.insert(job.ticket);
+        self.unread.insert((job.rank, job.ticket), (job, input));
+    }
+
+    /// False if the job has started.
+    pub fn withdraw(&mut self, ticket: Ticket) -> bool {
+        for rank in 0..RANKS as u8 {
+            self.unread.remove(&(rank, ticket));
+        }
+        self.unstarted.remove(&ticket)
+    }
+
+    /// False if a batch had to be stopped for it: [`Self::end_batch`] then says when the job is dropped.
+    pub fn cancel(&mut self, ticket: Ticket) -> bool {
+        if self.withdraw(ticket) {
+            return true;
+        }
+        self.cancelled.insert(ticket);
+        let mut is_dropped = true;
+        for slot in &mut self.slots {
+            if slot.batch.contains(&ticket) && slot.batch.iter().all(|mate| self.cancelled.contains(mate)) {
+                slot.interrupt.set(true);
+                (slot.stopped_for, is_dropped) = (Some(ticket), false);
+            }
+        }
+        is_dropped
+    }
+
+    pub fn begin_batch(&mut self, slot: usize, batch: &[Waiting<M>]) {
+        self.slots[slot].batch.extend(batch.iter().map(|waiting| waiting.job.ticket));
+    }
+
+    /// Returns the job for which the batch was stopped, if it was.
+    pub fn end_batch(&mut self, slot: usize) -> Option<Ticket> {
+        let Slot { interrupt, batch, stopped_for } = &mut self.slots[slot];
+        batch.clear();
+        stopped_for.take().inspect(|_| interrupt.set(false))
+    }
+
+    /// Several small inputs or one large one, unless pieces of a better rank are waiting. New jobs
+    /// are read before any of their rank is run, so that batches have the most to choose from.
+    pub fn take_unread(&mut self) -> Vec<(JobOrder, Bytes)> {
+        let (mut jobs, mut bytes, mut worst) = (Vec::new(), 0, self.pieces.best_rank().unwrap_or(u8::MAX));
+        while let Some(next) = self.unread.first_entry() {
+            let (job, input) = next.get();
+            bytes += input.len();
+            if job.rank > worst || (bytes > SPLIT_BYTES && !jobs.is_empty()) {
+                break;
+            }
+            worst = job.rank;
+            jobs.push(next.remove());
+        }
+        jobs
+    }
+}

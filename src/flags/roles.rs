@@ -1,0 +1,117 @@
+//! The settings of a worker and of a coordinator, which `up` has too.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser};
+use ortyard_coordinator::{Retention, RoomSettings};
+use ortyard_provision::choice::Wish;
+use ortyard_shared::Name;
+use ortyard_shared::limits::*;
+use ortyard_shared::options::Span;
+use ortyard_worker::ModelSettings;
+
+use super::FlavourFlag;
+
+pub fn slots_up_to(most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most as u64)
+}
+
+#[derive(Parser)]
+pub struct WorkerFlags {
+    #[command(flatten)]
+    pub pinned: FlavourFlag,
+    /// Use only this card, counted from 0 among the visible ones; may be repeated [default: all]
+    #[arg(long = "gpu", env = "ORTYARD_GPU", value_name = "I", value_delimiter = ',')]
+    pub(super) gpus: Vec<u32>,
+    /// Model runs at a time [default: one for each core, or two for each card]
+    #[arg(long, env = "ORTYARD_SLOTS", value_name = "N", value_parser = slots_up_to(MAX_SLOTS))]
+    pub slots: Option<usize>,
+    /// Limit one model to 1 to 16 of the slots; may be repeated
+    #[arg(long, env = "ORTYARD_MODEL_SLOTS", value_name = "NAME=N", value_delimiter = ',', value_parser = model_slots)]
+    model_slots: Vec<(Name, usize)>,
+    /// Also take the jobs that ask for this pool
+    #[arg(long, env = "ORTYARD_POOL", value_name = "NAME")]
+    pub pool: Option<Name>,
+    /// Keep this model loaded; may be repeated
+    #[arg(long, env = "ORTYARD_PRELOAD", value_name = "NAME", value_delimiter = ',')]
+    preload: Vec<Name>,
+    /// The main memory that loaded models may take, such as 4GiB [default: what is free]
+    #[arg(long, env = "ORTYARD_MEMORY", value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// Unload a model that has had no job for this long
+    #[arg(long, env = "ORTYARD_UNLOAD_AFTER", value_name = "TIME", default_value_t = Span(DEFAULT_UNLOAD_AFTER))]
+    unload_after: Span,
+}
+
+fn model_slots(text: &str) -> anyhow::Result<(Name, usize)> {
+    match text.split_once('=').map(|(name, slots)| (name.trim(), slots.trim().parse())) {
+        Some((name, Ok(slots @ 1..=MAX_MODEL_SLOTS))) => Ok((name.parse()?, slots)),
+        _ => anyhow::bail!("write a model's name and 1 to {MAX_MODEL_SLOTS} slots, such as my-model=2"),
+    }
+}
+
+impl WorkerFlags {
+    pub fn from_environment() -> Self {
+        Self::parse_from(["ortyard"])
+    }
+
+    pub fn wish(&self) -> Wish {
+        Wish { flavour: self.pinned.flavour, gpus: self.gpus.clone(), ..Wish::default() }
+    }
+
+    /// For each of the `workers` in this process, which share its memory.
+    pub fn model_settings(&self, workers: usize) -> ModelSettings {
+        ModelSettings {
+            memory: self.memory.map(|size| size.as_u64() / workers as u64),
+            unload_after: self.unload_after.0,
+            preload: self.preload.clone(),
+            slots: self.model_slots.iter().cloned().collect(),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct StoreFlags {
+    /// Remove a job this long after it has finished
+    #[arg(long, env = "ORTYARD_KEEP_FOR", value_name = "TIME", default_value_t = Span(DEFAULT_KEEP_FOR))]
+    keep_for: Span,
+    /// Keep at most this many finished jobs
+    #[arg(long, env = "ORTYARD_KEEP_JOBS", value_name = "N", default_value_t = DEFAULT_KEEP_JOBS)]
+    keep_jobs: u64,
+    /// Refuse submitted jobs while this many have no result
+    #[arg(long, env = "ORTYARD_MAX_QUEUED", value_name = "N", default_value_t = DEFAULT_MAX_QUEUED)]
+    max_queued: u64,
+    /// What the NATS server may store, such as 500GiB; jobs are refused in time [default: the account's limit, or up's disk]
+    #[arg(long, env = "ORTYARD_MAX_STORE", value_name = "SIZE")]
+    max_store: Option<ByteSize>,
+}
+
+impl StoreFlags {
+    /// For a farm that is thrown away, whatever the environment says of lasting ones.
+    pub fn plain() -> Self {
+        Self {
+            keep_for: Span(DEFAULT_KEEP_FOR),
+            keep_jobs: DEFAULT_KEEP_JOBS,
+            max_queued: DEFAULT_MAX_QUEUED,
+            max_store: None,
+        }
+    }
+
+    pub fn retention(&self) -> Retention {
+        Retention { keep_for: self.keep_for.0, keep_jobs: self.keep_jobs }
+    }
+
+    /// `folder` is the server's, if it is on this machine.
+    pub fn room(&self, folder: Option<PathBuf>) -> RoomSettings {
+        RoomSettings { max_queued: self.max_queued, max_store: self.max_store.map(|size| size.as_u64()), folder }
+    }
+}
+
+#[derive(Args)]
+pub struct GraceFlag {
+    /// How long running jobs get to finish after SIGTERM or Ctrl-C
+    #[arg(long, env = "ORTYARD_GRACE", value_name = "TIME", default_value_t = Span(DEFAULT_GRACE))]
+    pub grace: Span,
+}

@@ -1,0 +1,90 @@
+//! A bundle of `run` jobs, whose news goes to the coordinator that their callers wait on.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_nats::jetstream::AckKind;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use ortyard_shared::bundle::{self, JobBundle, News, Report};
+use ortyard_shared::history::{Attempt, History};
+use ortyard_shared::job::Job;
+use ortyard_shared::lane::Lane;
+use ortyard_shared::limits::{MAX_CRASHES, RUN_WITH_FAULTS};
+use ortyard_shared::result::JobResult;
+use ortyard_shared::{Code, Failure, JobId, Name};
+
+use super::{Delivery, Settlement};
+use crate::execute::{Ended, Listener, execute};
+use crate::{State, peers};
+
+pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Settlement> {
+    let JobBundle { coordinator, jobs } = bundle::decode(&delivery.message.payload)?;
+    let (caller, lane, arrived) = (WaitingCaller { state, coordinator: &coordinator }, &*delivery.lane, Instant::now());
+    // Jobs are put back by their reports, so a bundle comes again only when its worker was lost.
+    let lost_workers = delivery.count - 1;
+    let run = async |(job, mut history): (Job, History)| {
+        history.attempts += lost_workers;
+        let fail = |history, failure| {
+            let result = JobResult::ended(lane, &job.spec, history, Some(failure));
+            (News::Finished { slot_time: Duration::MAX }, result.encode(), None)
+        };
+        let (news, reply, slot_time) = if lost_workers >= MAX_CRASHES {
+            let message =
+                format!("{lost_workers} workers died holding this job; `submit` finds out whether it is the cause");
+            fail(history, Failure::new(Code::WorkerLost, message))
+        } else {
+            match execute(state, lane, &job, history, &caller).await {
+                Ended::With { encoded, slot_time, .. } => (News::Finished { slot_time }, encoded, Some(slot_time)),
+                Ended::PutBack { history, pause } => (News::PutBack { history, pause }, Bytes::new(), None),
+                Ended::Fault { history, fault } => match Box::pin(pause_after(state, lane, &job, &fault)).await {
+                    Some(pause) => (News::PutBack { history, pause }, Bytes::new(), None),
+                    None => fail(history, fault),
+                },
+            }
+        };
+        let is_saturated = state.deliveries.len() > 2 * state.slots;
+        let waited = slot_time.filter(|_| is_saturated).map(|ran| arrived.elapsed().saturating_sub(ran));
+        caller.tell(&job.spec.id, news, reply, waited.unwrap_or_default());
+        slot_time
+    };
+    let (mut running, mut total) = (jobs.into_iter().map(run).collect::<FuturesUnordered<_>>(), Some(Duration::ZERO));
+    while let Some(slot_time) = running.next().await {
+        total = total.zip(slot_time).map(|(total, more)| total.saturating_add(more));
+    }
+    Ok((AckKind::Ack, total))
+}
+
+/// `None` if the caller is better served by hearing of the fault.
+async fn pause_after(state: &State, lane: &Lane, job: &Job, fault: &Failure) -> Option<Duration> {
+    let (waited, is_busy) = (job.spec.admitted_us.elapsed(), fault.code == Code::Busy);
+    // Only then is it sure that another worker gets the job, and not this one again.
+    let steps_aside = is_busy || state.models.standing(&lane.digest, Instant::now()).is_closed;
+    let goes_on = (waited < RUN_WITH_FAULTS && !is_busy)
+        || (steps_aside && peers::any_other_serves(state, lane, &[]).await.unwrap_or(false));
+    goes_on.then(|| (waited / 2).max(Duration::from_millis(10)))
+}
+
+struct WaitingCaller<'a> {
+    state: &'a State,
+    coordinator: &'a Name,
+}
+
+impl WaitingCaller<'_> {
+    fn tell(&self, id: &JobId, news: News, reply: Bytes, waited: Duration) {
+        self.state.reports.report(self.coordinator, Report { id: id.clone(), news, reply }, waited);
+    }
+}
+
+impl Listener for WaitingCaller<'_> {
+    async fn chunk(&self, id: &JobId, seq: u32, chunk: Bytes) {
+        self.tell(id, News::Chunk { seq }, chunk, Duration::ZERO);
+    }
+
+    async fn record(&self, _: &JobId, _: Attempt) {}
+
+    fn records_first(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,134 @@
+//! A submitted job, whose chunks and result are stored.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_nats::jetstream::AckKind;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use ortyard_shared::clock::Timestamp;
+use ortyard_shared::history::{Attempt, Cause, History};
+use ortyard_shared::job::Job;
+use ortyard_shared::job_store::{RESULT_TOKEN, StoredJob, decode_spec};
+use ortyard_shared::limits::{LEASE_RENEWAL, RESULT_NOTICED};
+use ortyard_shared::{Failure, JobId};
+
+use super::{Delivery, Settlement};
+use crate::execute::{Ended, Listener, execute};
+use crate::{State, peers};
+
+const STORE_PAUSE: Duration = Duration::from_millis(500);
+/// A job this new is started without a look for its result, which would cost more than a quick
+/// job does. If it is still here after as long again, the worker looks then.
+const FRESH: Duration = Duration::from_millis(250);
+/// The deliveries after which a job is recorded before it starts.
+const UNSUSPECTED_DELIVERIES: u32 = 2;
+
+const NOTHING_TO_DO: Settlement = (AckKind::Ack, Some(Duration::ZERO));
+
+pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Settlement> {
+    let spec = decode_spec(delivery.message.headers.as_ref().unwrap_or(&Default::default()))?;
+    let job = Job { spec: spec.clone(), body: delivery.message.payload.clone() };
+    let stored = StoredJob { lane: (*delivery.lane).clone(), spec, sequence: delivery.sequence };
+    let store = Store::new(state, &stored, delivery.count > UNSUSPECTED_DELIVERIES);
+    if (delivery.count > 1 || job.spec.admitted_us.elapsed() > FRESH) && store.has_ended().await? {
+        return Ok(NOTHING_TO_DO);
+    }
+    let history = if delivery.count > 1 { store.history().await? } else { History::default() };
+    let run = async {
+        match execute(state, &stored.lane, &job, history, &store).await {
+            Ended::With { result, encoded, slot_time } => {
+                // Stored before the acknowledgement: swapped, a crash between them would lose the job.
+                store.write(|| state.jobs.put_result(&stored, &result, encoded.clone())).await;
+                Ok((AckKind::Ack, Some(slot_time)))
+            }
+            Ended::PutBack { pause, .. } => Ok((AckKind::Nak(Some(pause).filter(|pause| !pause.is_zero())), None)),
+            Ended::Fault { fault, .. } => Err(fault.into()),
+        }
+    };
+    tokio::select! {
+        biased;
+        settled = run => settled,
+        () = store.until_ended() => Ok((AckKind::Ack, None)),
+    }
+}
+
+struct Store<'a> {
+    state: &'a State,
+    job: &'a StoredJob,
+    records_first: bool,
+    /// When the job was last known to be stored and unfinished.
+    last_look: Mutex<Timestamp>,
+}
+
+impl<'a> Store<'a> {
+    fn new(state: &'a State, job: &'a StoredJob, records_first: bool) -> Self {
+        Self { state, job, records_first, last_look: Timestamp::now().into() }
+    }
+
+    /// After this long without a look, the job may have ended and been removed, and its id be another's.
+    fn is_out_of_touch(&self) -> bool {
+        self.last_look.lock().unwrap().elapsed() > RESULT_NOTICED
+    }
+
+    async fn has_ended(&self) -> Result<bool, Failure> {
+        let (jobs, id, began) = (&self.state.jobs, &self.job.spec.id, Timestamp::now());
+        let has_ended = jobs.record(id, RESULT_TOKEN).await?.is_some()
+            || (self.is_out_of_touch() && jobs.job(id).await?.is_none_or(|(job, _)| job.sequence != self.job.sequence));
+        if !has_ended {
+            *self.last_look.lock().unwrap() = began;
+        }
+        Ok(has_ended)
+    }
+
+    /// Returns when a cancel, a deadline or another worker has given the job its result.
+    async fn until_ended(&self) {
+        tokio::time::sleep(FRESH).await;
+        let mut news = self.state.jobs.watch(&self.job.spec.id, RESULT_TOKEN).await.ok();
+        // While NATS is away the job runs on.
+        while !self.has_ended().await.unwrap_or(false) {
+            tokio::select! {
+                Some(_) = async { news.as_mut()?.next().await } => return,
+                () = tokio::time::sleep(LEASE_RENEWAL) => {}
+            }
+        }
+    }
+
+    async fn history(&self) -> Result<History, Failure> {
+        let Some(last) = self.state.jobs.last_attempt(&self.job.spec.id).await? else { return Ok(History::default()) };
+        let mut history = last.history();
+        // A lease also runs out when NATS is away, which is no fault of the job. Without a
+        // coordinator to ask, the job runs and nothing is held against it.
+        if !last.over && !peers::is_alive(self.state, &last.worker).await.unwrap_or(true) {
+            history.note(&last.worker, Cause::WorkerLost, last.alone, "its lease ran out");
+        }
+        Ok(history)
+    }
+
+    /// Finished work is kept through a restart of NATS, or a full disk. Nothing is written for a
+    /// job that has ended unnoticed.
+    async fn write<T, F: Future<Output = Result<T, Failure>>>(&self, write: impl Fn() -> F) {
+        let checked_write = async || match self.is_out_of_touch() && self.has_ended().await? {
+            true => Ok(()),
+            false => write().await.map(drop),
+        };
+        while let Err(error) = checked_write().await {
+            tracing::warn!(%error, "could not store a job's output; retrying");
+            tokio::time::sleep(STORE_PAUSE).await;
+        }
+    }
+}
+
+impl Listener for Store<'_> {
+    async fn chunk(&self, id: &JobId, seq: u32, chunk: Bytes) {
+        self.write(|| self.state.jobs.put_chunk(id, seq, chunk.clone())).await;
+    }
+
+    async fn record(&self, id: &JobId, attempt: Attempt) {
+        self.write(|| self.state.jobs.put_attempt(id, &attempt)).await;
+    }
+
+    fn records_first(&self) -> bool {
+        self.records_first
+    }
+}

@@ -1,0 +1,196 @@
+//! One try of a job: its turn at the gate, and its time in a runner.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ortyard_shared::blobs::Bucket;
+use ortyard_shared::frames::{JobEvent, OutputKind};
+use ortyard_shared::lane::Flavour;
+use ortyard_shared::limits::MAX_MANAGEMENT_WAIT;
+use ortyard_shared::{Code, Failure};
+use tokio::time::{Instant, sleep_until};
+
+use super::{Execution, Listener};
+use crate::gate::{Refused, Step};
+use crate::models::{Model, Pass, stuck};
+use crate::runner::{Ending, Runner, Sent};
+
+/// A job that has not started by now was prefetched in error, and may do better on another worker.
+const WITHDRAW_AFTER: Duration = Duration::from_secs(2);
+/// Slower than any pipe: an input must be given time to reach its runner.
+const PIPE_BYTES_PER_MS: usize = 20_000;
+/// Quicker jobs are over before anyone could ask whether they are running.
+const WORTH_RECORDING: Duration = Duration::from_millis(100);
+/// How long a runner gets to stop a job that nobody waits for any more, before it is killed.
+const CANCEL_GRACE: Duration = Duration::from_secs(2);
+const NO_ROOM_PAUSE: Duration = Duration::from_millis(100);
+
+pub enum Outcome {
+    Answered(Result<(OutputKind, Bytes), Failure>),
+    /// It never started, and is for the queue again after this pause.
+    NotStarted(Duration),
+    NotLoaded(Failure),
+    RunnerEnded {
+        how: Ending,
+        had_started: bool,
+    },
+}
+
+/// A job in a runner. If it is dropped there, it is cancelled, and keeps its slot until it has stopped.
+struct InRunner(Option<(Sent, Pass)>, Duration);
+
+impl Drop for InRunner {
+    fn drop(&mut self) {
+        if let Some((sent, pass)) = self.0.take() {
+            pass.due_in(CANCEL_GRACE / 2);
+            let grace = self.1;
+            tokio::spawn(async move {
+                sent.cancel(grace).await;
+                drop(pass);
+            });
+        }
+    }
+}
+
+impl<L: Listener> Execution<'_, L> {
+    pub async fn attempt(&mut self, model: &Arc<Model>, input: &Bytes) -> Result<Outcome, Failure> {
+        let (runner, pass) = match self.take_turn(model).await? {
+            Ok(turn) => turn,
+            Err(outcome) => return Ok(outcome),
+        };
+        if runner.ready().runs_on_cpu {
+            self.flavour = Flavour::Cpu;
+            if !self.lane.placement.admits(Flavour::Cpu, self.state.pool.as_ref()) {
+                return Err(Failure::new(
+                    Code::ModelFailed,
+                    "CUDA lacks this model's operators, so it runs only on the CPU; leave out Ortyard-Flavour",
+                ));
+            }
+        }
+        if self.listener.records_first() {
+            Box::pin(self.record(self.history.attempts + 1, false)).await;
+        }
+        self.spec.check_deadline()?;
+        if self.state.mode.is_draining() {
+            return Ok(Outcome::NotStarted(Duration::ZERO));
+        }
+        let in_pipe = Duration::from_millis((input.len() / PIPE_BYTES_PER_MS) as u64);
+        let mut job =
+            InRunner(Some((runner.send(self.lane.rank(), self.spec, input.clone()), pass)), CANCEL_GRACE + in_pipe);
+        let (sent, _) = job.0.as_mut().expect("it was just put there");
+        let outcome = self.follow(sent, WITHDRAW_AFTER + in_pipe).await?;
+        if matches!(outcome, Outcome::Answered(_)) {
+            model.note_slot_time(self.slot_time);
+        }
+        job.0 = None;
+        Ok(outcome)
+    }
+
+    /// The inner `Err` says why the job gets no turn now.
+    async fn take_turn(&mut self, model: &Arc<Model>) -> Result<Result<(Arc<Runner>, Pass), Outcome>, Failure> {
+        let (mode, gate) = (&self.state.mode, &self.state.models.gate);
+        let (step, patience) =
+            if self.alone { (Step::RunAlone, MAX_MANAGEMENT_WAIT) } else { (Step::Run, WITHDRAW_AFTER) };
+        loop {
+            self.spec.check_deadline()?;
+            if mode.is_draining() {
+                return Ok(Err(Outcome::NotStarted(Duration::ZERO)));
+            }
+            if model.live_runner().is_none() {
+                match Box::pin(self.wait_for_load(model)).await {
+                    Err(failure) if failure.code == Code::Busy => return Ok(Err(Outcome::NotStarted(NO_ROOM_PAUSE))),
+                    Err(failure) if !failure.retryable => return Ok(Err(Outcome::NotLoaded(failure))),
+                    loaded => loaded?,
+                }
+                continue;
+            }
+            let entering = gate.enter(model, step, self.lane.rank(), patience.min(self.spec.time_left()));
+            match (mode.unless_draining(entering).await, model.live_runner()) {
+                (Some(Ok(pass)), Some(runner)) => return Ok(Ok((runner, pass))),
+                (Some(Err(Refused::Stuck)), _) => return Err(stuck()),
+                (Some(Err(Refused::Expired)), _) => {
+                    return self.spec.check_deadline().map(|()| Err(Outcome::NotStarted(Duration::ZERO)));
+                }
+                // A drain has begun, or the runner has ended meanwhile.
+                _ => {}
+            }
+        }
+    }
+
+    /// Also returns, with nothing loaded, at a drain or the job's deadline.
+    async fn wait_for_load(&mut self, model: &Arc<Model>) -> Result<(), Failure> {
+        let (state, model, began) = (self.state.clone(), model.clone(), Instant::now());
+        // A task of its own, or jobs that end sooner than the load would each begin it again.
+        let load = tokio::spawn(async move { state.mode.unless_draining(state.models.ensure_loaded(&model)).await });
+        let loaded = tokio::time::timeout(self.spec.time_left(), load).await;
+        self.load_time += began.elapsed();
+        let loaded = loaded.ok().transpose().map_err(|panic| Failure::unavailable("load the model", panic))?;
+        loaded.flatten().unwrap_or(Ok(()))
+    }
+
+    async fn follow(&mut self, sent: &mut Sent, patience: Duration) -> Result<Outcome, Failure> {
+        let mut alarm = pin!(sleep_until(Instant::now() + patience));
+        let mut started = None;
+        loop {
+            let event = tokio::select! {
+                biased;
+                event = sent.next() => event,
+                () = &mut alarm => {
+                    let next = match started {
+                        Some(started) => self.time_left(started)?,
+                        None => {
+                            self.spec.check_deadline()?;
+                            sent.withdraw();
+                            self.spec.time_left()
+                        }
+                    };
+                    alarm.as_mut().reset(Instant::now() + next);
+                    if started.is_some() && !self.is_recorded {
+                        Box::pin(self.record(self.history.attempts, false)).await;
+                    }
+                    continue;
+                }
+            };
+            match event {
+                None => return Ok(Outcome::RunnerEnded { how: sent.runner.ending(), had_started: started.is_some() }),
+                Some((JobEvent::Dropped, _)) => {
+                    return self.spec.check_deadline().map(|()| Outcome::NotStarted(Duration::ZERO));
+                }
+                Some((JobEvent::Started, _)) => {
+                    self.history.attempts += 1;
+                    let now = *started.insert(Instant::now());
+                    alarm.as_mut().reset(now + self.time_left(now).unwrap_or_default().min(WORTH_RECORDING));
+                }
+                Some((JobEvent::Chunk(seq), chunk)) => Box::pin(self.pass_on(seq, chunk)).await?,
+                Some((JobEvent::Finished { outcome, run_time, slot_time }, output)) => {
+                    (self.run_time, self.slot_time) = (run_time, slot_time);
+                    return Ok(Outcome::Answered(outcome.map(|kind| (kind, output))));
+                }
+            }
+        }
+    }
+
+    fn time_left(&mut self, started: Instant) -> Result<Duration, Failure> {
+        self.run_time = started.elapsed();
+        self.spec.check_deadline()?;
+        match self.spec.timeout() {
+            None => Ok(self.spec.time_left()),
+            Some(timeout) if self.run_time < timeout => Ok((timeout - self.run_time).min(self.spec.time_left())),
+            Some(timeout) => Err(Failure::new(
+                Code::TimedOut,
+                format!("the job ran longer than its timeout of {timeout:?}; raise Ortyard-Timeout"),
+            )),
+        }
+    }
+
+    async fn pass_on(&self, seq: u32, mut chunk: Bytes) -> Result<(), Failure> {
+        if chunk.len() > self.state.farm.inline_limit() {
+            let blob = Bucket::blobs(&self.state.farm).put_new("chunk", &chunk).await?;
+            chunk = serde_json::json!({"output_ref": blob}).to_string().into();
+        }
+        self.listener.chunk(&self.spec.id, seq, chunk).await;
+        Ok(())
+    }
+}

@@ -56,11 +56,6 @@ pub async fn admit(
     if way == Way::Run {
         state.workers.require(&placement).await?;
     }
-    // The request fitted a message, but would not with what is put around it.
-    let spilled = body.len() > state.farm.inline_limit();
-    if spilled {
-        blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(&mut body))).await?);
-    }
     let lane = Lane {
         way,
         capability: model.capability.clone(),
@@ -69,6 +64,16 @@ pub async fn admit(
         priority: options.priority.unwrap_or_default(),
         placement,
     };
+    if way == Way::Run
+        && let Some(overrun) = state.workers.why_all_rest(&lane).filter(|why| why.code == Code::Busy)
+    {
+        return Err(overrun);
+    }
+    // The request fitted a message, but would not with what is put around it.
+    let spilled = body.len() > state.farm.inline_limit();
+    if spilled {
+        blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(&mut body))).await?);
+    }
     let spec = JobSpec {
         id: options.id.filter(|_| way == Way::Submit).unwrap_or_else(JobId::generate),
         revision: record.revision.clone(),

@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_nats::jetstream::consumer::{self, AckPolicy, pull};
+use async_nats::jetstream::context::ConsumerInfoErrorKind;
 use async_nats::jetstream::stream;
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use ortyard_shared::Failure;
 use ortyard_shared::connection::Connection;
 use ortyard_shared::lane::{Announcement, Lane, Way};
@@ -17,10 +18,11 @@ use crate::{State, storage};
 
 /// Announcements are at least this far apart; a worker that is pulling needs none.
 const ANNOUNCEMENT_GAP: Duration = Duration::from_millis(2);
-/// In a cluster, a consumer that is offline is listed as if it were empty.
+/// How long a stream with no new message is taken to have no work.
 const IDLE_TRUSTED: Duration = Duration::from_secs(30);
 /// Open pulls on one lane, so about the most workers in a farm.
 const MAX_WAITING_PULLS: i64 = 8192;
+const LANES_AT_ONCE: usize = 64;
 
 /// A message that the queue of `run` jobs has confirmed.
 #[derive(Clone, Copy, Debug)]
@@ -132,9 +134,18 @@ impl Lanes {
     }
 
     pub async fn all(&self, way: Way) -> Result<Vec<(Lane, consumer::Info)>, Failure> {
+        // Not one list of them all: that waits for every consumer, and a scan may be on a node that has died.
         let list = async {
             let stream = self.farm.jetstream.get_stream_no_info(self.farm.names.queue_stream(way)).await?;
-            anyhow::Ok(stream.consumers().try_collect().await?)
+            let mut names: Vec<String> = stream.consumer_names().try_collect().await?;
+            names.retain(|name| name.starts_with(&format!("{way}_")));
+            let info = async |name: String| match stream.consumer_info(name).await {
+                Err(error) if error.kind() == ConsumerInfoErrorKind::NotFound => Ok(None),
+                info => info.map(Some),
+            };
+            let infos: Vec<_> =
+                futures_util::stream::iter(names).map(info).buffered(LANES_AT_ONCE).try_collect().await?;
+            anyhow::Ok(infos.into_iter().flatten().collect())
         };
         let consumers: Vec<consumer::Info> =
             list.await.map_err(|error| Failure::unavailable("list the queues", error))?;
@@ -142,9 +153,8 @@ impl Lanes {
         let existing: HashSet<&str> = consumers.iter().map(|info| info.name.as_str()).collect();
         let exists = |open: &Arc<Announcement>| open.lane.way != way || existing.contains(open.consumer.as_str());
         self.open.lock().unwrap().retain(|_, cell| cell.get().is_none_or(exists));
-        // The others are scans.
-        let durable = consumers.into_iter().filter(|info| info.config.durable_name.is_some());
-        Ok(durable
+        Ok(consumers
+            .into_iter()
             .filter_map(|info| Some((Lane::from_subject(&self.farm.names, &info.config.filter_subject)?, info)))
             .collect())
     }

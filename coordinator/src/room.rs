@@ -142,10 +142,11 @@ impl Room {
         let account_limit = account.limits.max_storage.and_then(|limit| u64::try_from(limit).ok());
         let limits = [account_limit.map(|limit| limit / replicas), self.settings.max_store];
         let limit = limits.into_iter().chain([self.free_disk().map(|free| used + free)]).flatten().min();
+        let results = results?;
         Ok(Measure {
             unfinished,
             spare_bytes: limit.map(|limit| limit.saturating_sub(used + MOST_RESERVED.min(limit / 10))),
-            bytes_a_result: (results?.bytes / jobs?.messages.saturating_sub(unfinished).max(1)).max(RECORD_BYTES),
+            bytes_a_result: (results.bytes / results.messages.min(jobs?.messages).max(1)).max(RECORD_BYTES),
         })
     }
 }

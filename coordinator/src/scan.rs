@@ -12,9 +12,12 @@ use ortyard_shared::connection::Connection;
 use ortyard_shared::job_store::{StoredJob, decode_spec};
 use ortyard_shared::lane::Lane;
 use ortyard_shared::names::Names;
-use ortyard_shared::{Failure, JobId};
+use ortyard_shared::{Failure, JobId, Name};
 
 const PAGES: RangeInclusive<usize> = 64..=2048;
+/// A cluster may place a scan on a node that has died. Each try waits longer, for a large stream.
+const OPEN_WAIT: Duration = Duration::from_secs(1);
+const OPEN_TRIES: u32 = 4;
 /// A page sent for as the server went down never comes.
 const PAGE_WAIT: Duration = Duration::from_secs(10);
 /// How long the server keeps a scan whose coordinator has died.
@@ -74,8 +77,21 @@ impl Scan {
             inactive_threshold: ABANDONED_AFTER,
             ..pull::Config::default()
         };
-        let created = farm.jetstream.create_consumer_on_stream(config, stream).await;
-        let consumer: PullConsumer = created.map_err(|error| Failure::unavailable("read a stream", error))?;
+        let mut tries = 0;
+        let consumer: PullConsumer = loop {
+            let name = Name::unique("scan").to_string();
+            let create = farm
+                .jetstream
+                .create_consumer_on_stream(pull::Config { name: Some(name.clone()), ..config.clone() }, stream);
+            tries += 1;
+            match tokio::time::timeout(OPEN_WAIT * tries, create).await {
+                Ok(created) => break created.map_err(|error| Failure::unavailable("read a stream", error))?,
+                Err(_) => close(farm, stream.to_owned(), name),
+            }
+            if tries == OPEN_TRIES {
+                return Err(Failure::unavailable("read a stream", "NATS did not answer"));
+            }
+        };
         let is_over = consumer.cached_info().num_pending == 0;
         Ok(Self { farm: farm.clone(), consumer, last: *sequences.end(), read: 0, page: *PAGES.start(), is_over })
     }
@@ -136,8 +152,12 @@ impl Scan {
 
 impl Drop for Scan {
     fn drop(&mut self) {
-        let (jetstream, info) = (self.farm.jetstream.clone(), self.consumer.cached_info());
-        let (name, stream) = (info.name.clone(), info.stream_name.clone());
-        tokio::spawn(async move { drop(jetstream.delete_consumer_from_stream(name, stream).await) });
+        let info = self.consumer.cached_info();
+        close(&self.farm, info.stream_name.clone(), info.name.clone());
     }
+}
+
+fn close(farm: &Connection, stream: String, consumer: String) {
+    let jetstream = farm.jetstream.clone();
+    tokio::spawn(async move { drop(jetstream.delete_consumer_from_stream(consumer, stream).await) });
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use ortyard_shared::advert::{Advert, WorkerState};
+use ortyard_shared::advert::{Advert, Rest, WorkerState};
 use ortyard_shared::connection::Connection;
 use ortyard_shared::lane::{Lane, Placement};
 use ortyard_shared::limits::ADVERT_LIFE;
@@ -100,8 +100,8 @@ impl Workers {
         let heard = self.heard.borrow();
         let rests: Option<Vec<_>> =
             heard.serving(&lane.placement).map(|advert| advert.rest_from(&lane.digest)).collect();
-        let message = format!("every worker has stopped pulling this model for now: {}", rests?.first()?.reason);
-        Some(Failure::new(Code::Unavailable, message))
+        let Rest { code, reason, .. } = rests?.into_iter().next()?;
+        Some(Failure::new(*code, format!("every worker has stopped pulling this model for now: {reason}")))
     }
 
     pub fn is_alive(&self, worker: &Name) -> bool {

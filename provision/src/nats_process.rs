@@ -26,6 +26,9 @@ const NO_STORE_LIMIT: &str = "1024TB";
 /// After a failed write the server takes no more until it is started again.
 const WRITE_FAILED: [&str; 3] = ["will be DISABLED", "critical write error", "no space left on device"];
 const ROOM_TO_START: u64 = 8 << 20;
+/// Given up when the disk is full, so that the server can start and have jobs deleted.
+const BALLAST_FILE: &str = "ballast";
+const BALLAST_BYTES: u64 = 2 * ROOM_TO_START;
 
 pub struct NatsSettings {
     pub program: PathBuf,
@@ -95,6 +98,8 @@ impl NatsProcess {
 
     async fn until_disk_has_room(&self) {
         while free_disk(&self.settings.data).is_ok_and(|free| free < ROOM_TO_START) {
+            // It may have been given up already.
+            let _ = fs::remove_file(self.settings.data.join(BALLAST_FILE));
             tokio::time::sleep(RESTART_PAUSE).await;
         }
     }
@@ -130,6 +135,11 @@ fn claim(data: &Path) -> anyhow::Result<File> {
 }
 
 async fn launch(settings: &NatsSettings) -> anyhow::Result<(Child, u16, Arc<Notify>)> {
+    if settings.private_token.is_none() && free_disk(&settings.data).is_ok_and(|free| free > 4 * BALLAST_BYTES) {
+        // The server runs without it on a file system that cannot set space aside.
+        let _ = File::create(settings.data.join(BALLAST_FILE))
+            .and_then(|file| fs4::FileExt::allocate(&file, BALLAST_BYTES));
+    }
     let port = if settings.port == 0 { "-1".to_owned() } else { settings.port.to_string() };
     let mut command = Command::new(&settings.program);
     command.args(["--addr", "127.0.0.1", "--port", &port, "--jetstream", "--store_dir"]).arg(&settings.data);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::lane::{Flavour, Placement};
-use crate::{Digest, Name};
+use crate::{Code, Digest, Name};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Advert {
@@ -85,6 +85,8 @@ impl std::iter::Sum for Slots {
 pub struct Rest {
     pub model: Name,
     pub digest: Digest,
+    /// `busy` if what it would wait for has overrun, and `unavailable` after failures.
+    pub code: Code,
     pub reason: String,
     pub retry_in_s: f64,
 }

@@ -1,6 +1,6 @@
 //! Bytes too large for one message, in a NATS object store.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_nats::jetstream::object_store::{ObjectInfo, ObjectMetadata, ObjectStore};
 use base64::Engine;
@@ -36,6 +36,10 @@ impl From<ObjectInfo> for BlobRef {
             sha256: hex::encode(hash.unwrap_or_default()),
         }
     }
+}
+
+pub fn age_of(object: &ObjectInfo) -> Duration {
+    object.modified.and_then(|time| SystemTime::from(time).elapsed().ok()).unwrap_or_default()
 }
 
 const OWN_STEMS: [&str; 3] = ["input", "output", "chunk"];
@@ -121,8 +125,14 @@ impl Bucket {
 
     /// Writes nothing, so it works on a full store, and leaves no marker to pile up.
     pub async fn delete(&self, name: &str) -> Result<(), Failure> {
+        self.delete_if_older(name, Duration::ZERO).await
+    }
+
+    pub async fn delete_if_older(&self, name: &str, age: Duration) -> Result<(), Failure> {
         let subject = self.entry_subject(name);
-        let Some((sequence, info)) = self.entry(&subject).await? else { return Ok(()) };
+        let Some((sequence, info)) = self.entry(&subject).await?.filter(|(_, info)| age_of(info) >= age) else {
+            return Ok(());
+        };
         self.farm.purge(&self.stream(), &subject, sequence).await?;
         self.farm.purge(&self.stream(), &self.chunks_subject(&info.nuid), sequence).await
     }

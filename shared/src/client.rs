@@ -97,11 +97,15 @@ impl Client {
         // Nobody else will read the objects of a `run`.
         let output = finished.as_ref().ok().and_then(|finished| finished.result.output_ref.as_ref());
         for name in uploaded.iter().chain(output.map(|blob| &blob.name)) {
-            if let Err(error) = Bucket::blobs(&self.farm).delete(name).await {
-                tracing::warn!(%error, name, "could not remove an object");
-            }
+            self.remove_object(name).await;
         }
         finished
+    }
+
+    async fn remove_object(&self, name: &str) {
+        if let Err(error) = Bucket::blobs(&self.farm).delete(name).await {
+            tracing::warn!(%error, name, "could not remove an object");
+        }
     }
 
     async fn run_once(
@@ -137,9 +141,16 @@ impl Client {
     /// job always has an id by then.
     pub async fn submit(&self, model: &Name, input: Bytes, options: &Options) -> Result<JobResult, Failure> {
         let mut options = options.clone();
-        options.id.get_or_insert_with(JobId::generate);
-        let (body, _) = self.place_input(input, &mut options).await?;
-        self.request_patiently(&format!("submit.{model}"), body, &options).await
+        let id = options.id.get_or_insert_with(JobId::generate).clone();
+        let (body, uploaded) = self.place_input(input, &mut options).await?;
+        let receipt = self.request_patiently(&format!("submit.{model}"), body, &options).await;
+        // An earlier try may have been stored, although the last was refused.
+        if let Some(name) = uploaded.filter(|_| receipt.is_err())
+            && self.job(&id).await.is_err_and(|failure| failure.code == Code::UnknownJob)
+        {
+            self.remove_object(&name).await;
+        }
+        receipt
     }
 
     /// Returns the job's result, which is another if it had finished already.

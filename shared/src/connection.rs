@@ -17,6 +17,11 @@ use crate::names::Names;
 /// Older servers lose track of work-queue messages, or lack atomic batches.
 pub const MIN_NATS_VERSION: Version = Version::new(2, 14, 1);
 
+/// After three of these in silence a server is taken to be frozen or cut off, and another is tried.
+const FARM_PING: Duration = Duration::from_secs(2);
+/// A client may be sending a large message over a slow line.
+const CLIENT_PING: Duration = Duration::from_secs(10);
+
 #[derive(Clone)]
 pub struct ConnectSettings {
     /// One URL, or several with commas between them.
@@ -103,6 +108,7 @@ impl Connection {
             .options(&addresses[0])
             .await?
             .name(format!("ortyard-{role}"))
+            .ping_interval(if role == "client" { CLIENT_PING } else { FARM_PING })
             .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(20) as u64))
             .event_callback(move |event| {
                 note_denial(&denials, &event);

@@ -11,7 +11,7 @@ const MAX_SETBACKS: usize = 12;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
-    /// Runs that began, less those that a drain or another job's fault cut short.
+    /// Runs that began, less those that the worker itself cut short, as a drain does.
     pub attempts: u32,
     pub setbacks: Vec<Setback>,
 }

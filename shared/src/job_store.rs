@@ -138,6 +138,22 @@ impl JobStore {
         self.farm.last_message(&names.results_stream(), &names.results(format!("{id}.{key}"))).await
     }
 
+    /// Reads no body, so it suits many jobs at once.
+    pub async fn has_result(&self, id: &JobId) -> Result<bool, Failure> {
+        let names = &self.farm.names;
+        Ok(!self
+            .farm
+            .subjects(&names.results_stream(), &names.results(format!("{id}.{RESULT_TOKEN}")))
+            .await?
+            .is_empty())
+    }
+
+    /// Reads no body.
+    pub async fn is_stored(&self, id: &JobId) -> Result<bool, Failure> {
+        let names = &self.farm.names;
+        Ok(!self.farm.subjects(&names.queue_stream(Way::Submit), &names.any_job(id)).await?.is_empty())
+    }
+
     pub async fn result(&self, id: &JobId) -> Result<Option<Bytes>, Failure> {
         self.get(id, RESULT_TOKEN).await
     }

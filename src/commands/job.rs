@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
@@ -153,19 +154,20 @@ impl Filters {
         let Self { state, model, priority, pool, code, since, limit, ids } = self;
         let limit = Some(limit.unwrap_or(if ids { 0 } else { 100 })).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
         let mut query = JobQuery { state, model, priority, pool, code, since, limit: None, after: None };
-        let (mut rows, mut listed) = (Vec::new(), 0);
+        let (mut rows, mut listed) = (Vec::new(), HashSet::new());
         loop {
-            query.limit = Some((limit - listed).min(MAX_LISTED_JOBS));
+            query.limit = Some((limit - listed.len()).min(MAX_LISTED_JOBS));
             let page = client.list(&query).await?;
-            (listed, query.after) = (listed + page.jobs.len(), page.next);
-            for job in page.jobs {
+            query.after = page.next;
+            // A job that finishes between two pages is on both.
+            for job in page.jobs.into_iter().filter(|job| listed.insert(job.id.clone())) {
                 match (ids, global.json) {
                     (true, _) => print::line(&job.id)?,
                     (_, true) => print::json(&job)?,
                     _ => rows.push(row(job)),
                 }
             }
-            if query.after.is_none() || listed == limit {
+            if query.after.is_none() || listed.len() == limit {
                 break;
             }
         }

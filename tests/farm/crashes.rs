@@ -4,12 +4,6 @@ use futures_util::future::join_all;
 
 use crate::harness::*;
 
-#[track_caller]
-fn assert_slow_answer(result: &Value) {
-    assert_eq!(result["state"], "succeeded", "{result}");
-    assert_close(&floats(&result["output"]["outputs"][0]["data"]), &[graphs::SLOW_ANSWER], 1e-5);
-}
-
 /// One job by each way, both in the middle of their runs on `worker`. Returns that worker's runner.
 async fn two_running(farm: &Farm, input: &Value) -> (String, Replies, u32) {
     let (id, run) = (farm.submit("slow", input).await, farm.send("run.slow", &[], input).await);
@@ -18,7 +12,7 @@ async fn two_running(farm: &Farm, input: &Value) -> (String, Replies, u32) {
     };
     let runner = farm.until_workers(busy).await;
     signal(runner, Signal::STOP);
-    while farm.ask(&format!("job.wait.{id}"), &[("Ortyard-Wait", "50ms")], &json!({})).await["state"] == "queued" {}
+    farm.until_running(&id).await;
     (id, run, runner)
 }
 

@@ -3,15 +3,20 @@
 
 mod harness;
 
+mod chaos;
 mod cli;
 mod crashes;
 mod doctor;
 mod embed;
 mod flavours;
+mod jobs;
 mod models;
 mod protocol;
 mod queue;
 mod runtime;
 mod servers;
 mod sizes;
+mod slots;
+mod store;
+mod supervision;
 mod tensor;

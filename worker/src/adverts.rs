@@ -38,7 +38,8 @@ impl Rate {
 
 pub async fn advertise(state: &State) -> Advert {
     let advert = advert(state);
-    state.farm.tell(state.farm.names.adverts(), json(&advert)).await;
+    // While NATS is away, the connection stops taking messages.
+    let _ = tokio::time::timeout(HEARTBEAT, state.farm.tell(state.farm.names.adverts(), json(&advert))).await;
     advert
 }
 

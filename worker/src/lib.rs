@@ -121,7 +121,7 @@ impl Worker {
         state.models.stop_all("the worker is stopping").await;
         if tokio::time::timeout(HEARTBEAT, state.deliveries.wait()).await.is_err() {
             state.giving_up.cancel();
-            state.deliveries.wait().await;
+            let _ = tokio::time::timeout(HEARTBEAT, state.deliveries.wait()).await;
         }
         let last_words = async {
             state.reports.sent().await;

@@ -74,6 +74,8 @@ pub async fn pull(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>>
     };
     let mut tick = tokio::time::interval(PULL_LOST / 2);
     Ok(async move {
+        // A drain waits for open pulls too, or what they bring would wait out its lease.
+        let mut pulling = None;
         loop {
             let mut arrived = None;
             tokio::select! {
@@ -94,6 +96,8 @@ pub async fn pull(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>>
             if !state.mode.is_draining() {
                 puller.fill().await;
             }
+            let is_pulling = puller.lanes.values().any(|watched| watched.pull.is_some());
+            pulling = is_pulling.then(|| pulling.unwrap_or_else(|| state.deliveries.token()));
         }
     })
 }

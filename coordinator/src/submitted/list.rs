@@ -14,7 +14,7 @@ use ortyard_shared::listing::{JobPage, JobQuery, ListedJob};
 use ortyard_shared::result::State as JobState;
 use ortyard_shared::{Failure, JobId};
 
-use super::{end, unfinished};
+use super::{end_if_overdue, unfinished};
 use crate::State;
 use crate::scan::{Entry, Scan};
 
@@ -79,6 +79,9 @@ pub async fn list(state: &State, body: &[u8]) -> Result<JobPage, Failure> {
 impl Search<'_> {
     async fn unfinished(&mut self, from: u64) -> Result<Option<u64>, Failure> {
         let (state, query, names) = (self.state, self.query.clone(), &self.state.farm.names);
+        if query.state.is_some_and(JobState::is_final) || query.code.is_some() {
+            return Ok(None);
+        }
         let lanes = state.lanes.with_work(Way::Submit).await?;
         let lanes: HashMap<Lane, _> = lanes.into_iter().filter(|(lane, _)| query.takes_lane(lane)).collect();
         let Some(settled) = lanes.values().map(|info| info.ack_floor.stream_sequence).min() else { return Ok(None) };
@@ -88,20 +91,13 @@ impl Search<'_> {
             Some(JobState::Running) => lanes.values().map(|info| info.delivered.stream_sequence).max().unwrap_or(0),
             _ => stored.last_sequence,
         };
-        let wants_finished = query.state.is_some_and(JobState::is_final) || query.code.is_some();
-        if wants_finished {
-            return Ok(None);
-        }
         let describe = async |entry: Entry| {
             let Some(job) = entry.job(names) else { return Ok(None) };
             let Some(info) = lanes.get(&job.lane).filter(|info| job.sequence > info.ack_floor.stream_sequence) else {
                 return Ok(None);
             };
-            if state.jobs.record(&job.spec.id, RESULT_TOKEN).await?.is_some() {
+            if end_if_overdue(state, &job).await? {
                 return Ok(None);
-            }
-            if let Err(failure) = job.spec.check_deadline() {
-                return end(state, &job, failure).await.map(|_| None);
             }
             let is_delivered = job.sequence <= info.delivered.stream_sequence;
             let job_state = if is_delivered { unfinished(state, &job.spec.id).await? } else { JobState::Queued };
@@ -155,6 +151,8 @@ impl Search<'_> {
                         if self.jobs.len() == self.limit {
                             return Ok(Some(sequence));
                         }
+                        // It may have finished since it was listed as unfinished.
+                        self.jobs.retain(|earlier| earlier.id != job.id);
                         self.jobs.push(job);
                     }
                     last = sequence - 1;
@@ -164,6 +162,9 @@ impl Search<'_> {
                 }
             }
             (last, window) = (start - 1, (window * 4).min(*WINDOWS.end()));
+            if last >= first && self.began.elapsed() > TIME_A_PAGE {
+                return Ok(Some(last));
+            }
         }
         Ok(None)
     }

@@ -50,13 +50,29 @@ async fn unfinished(state: &State, id: &JobId) -> Result<result::State, Failure>
 
 /// Only writes the result. The worker that has the job, or pulls it later, finds that and stops.
 pub async fn cancel(state: &State, id: &JobId) -> Result<Bytes, Failure> {
+    if let Some(result) = state.jobs.result(id).await? {
+        return Ok(result);
+    }
     let (job, _) = find(state, id).await?;
     let cancelled = Failure::new(Code::Cancelled, "the job was cancelled; `job retry` submits it again");
     end(state, &job, job.spec.check_deadline().err().unwrap_or(cancelled)).await
 }
 
+/// For a job that was read a while ago. Returns whether it is over.
+pub async fn end_if_overdue(state: &State, job: &StoredJob) -> Result<bool, Failure> {
+    let id = &job.spec.id;
+    if state.jobs.has_result(id).await? {
+        return Ok(true);
+    }
+    let Err(failure) = job.spec.check_deadline() else { return Ok(false) };
+    if state.jobs.is_stored(id).await? {
+        end(state, job, failure).await?;
+    }
+    Ok(true)
+}
+
 /// Returns the job's one result, which is a rival's if that was first.
-pub async fn end(state: &State, job: &StoredJob, why: Failure) -> Result<Bytes, Failure> {
+async fn end(state: &State, job: &StoredJob, why: Failure) -> Result<Bytes, Failure> {
     let id = &job.spec.id;
     let history = state.jobs.last_attempt(id).await?.map(|attempt| attempt.history()).unwrap_or_default();
     let result = JobResult::ended(&job.lane, &job.spec, history, Some(why));

@@ -18,44 +18,50 @@ use crate::admission::{Admitted, admit};
 pub async fn submit(state: &State, model: &str, options: Options, body: Bytes) -> Result<Bytes, Failure> {
     let may_be_used = options.id.as_ref().is_some_and(|id| !id.is_newly_generated());
     let admitted = admit(state, Way::Submit, model, options, body).await?;
-    let id = &admitted.job.spec.id;
-    if may_be_used {
-        clear_leftovers(state, id).await?;
-    }
-    store(state, &admitted).await.map(|job_state| JobResult::state(id.clone(), job_state).encode())
+    let job_state = store(state, &admitted, may_be_used).await?;
+    Ok(JobResult::state(admitted.job.spec.id, job_state).encode())
 }
 
-/// A job is removed before its result. In between, a new job with its id would get that result.
-async fn clear_leftovers(state: &State, id: &JobId) -> Result<(), Failure> {
-    match state.jobs.record(id, ">").await? {
-        Some(newest) if state.jobs.job(id).await?.is_none() => remove_records(state, id, newest.sequence).await,
-        _ => Ok(()),
+/// Whether a finished or started job has the id. A job is removed before its records, and a new
+/// job that came in between would be given them.
+async fn is_taken(state: &State, id: &JobId) -> Result<bool, Failure> {
+    let Some(newest) = state.jobs.record(id, ">").await? else { return Ok(false) };
+    if state.jobs.is_stored(id).await? {
+        return Ok(true);
     }
+    remove_records(state, id, newest.sequence).await.map(|()| false)
 }
 
 #[tracing::instrument(level = "debug", skip_all, fields(job = %job.spec.id, model = %lane.model, trace_id = job.spec.trace_id))]
-async fn store(state: &State, admitted @ Admitted { lane, job, .. }: &Admitted) -> Result<result::State, Failure> {
-    let id = &job.spec.id;
-    let mut refusal = None;
-    match state.room.claim(state, job.body.len()).await {
-        Ok(_place) => {
-            let open = state.lanes.lane(lane).await?;
-            let written = state.jobs.put_job(lane, job).await?;
-            state.lanes.announce(&open);
-            if written == Written::Created {
-                return Ok(result::State::Queued);
+async fn store(
+    state: &State,
+    admitted @ Admitted { lane, job, .. }: &Admitted,
+    may_be_used: bool,
+) -> Result<result::State, Failure> {
+    let (id, mut refusal) = (&job.spec.id, None);
+    if !(may_be_used && is_taken(state, id).await?) {
+        match state.room.claim(state, job.body.len()).await {
+            Ok(_place) => {
+                let open = state.lanes.lane(lane).await?;
+                let written = state.jobs.put_job(lane, job).await?;
+                state.lanes.announce(&open);
+                if written == Written::Created {
+                    return Ok(result::State::Queued);
+                }
             }
+            // The same job again needs no room.
+            Err(busy) => refusal = Some(busy),
         }
-        // The same job again needs no room.
-        Err(busy) => refusal = Some(busy),
     }
-    let first = find(state, id).await;
-    if !first.as_ref().map_or_else(|fault| fault.retryable, |(first, _)| first.spec.blob == job.spec.blob) {
+    let Some((first, first_body)) = state.jobs.job(id).await? else {
         admitted.discard(state).await;
+        return Err(
+            refusal.unwrap_or_else(|| Failure::unavailable("store the job", "another with its id is being removed"))
+        );
+    };
+    if first.spec.blob != job.spec.blob {
+        state.sweeper.release(job.spec.blob.iter().map(|blob| blob.name.clone()));
     }
-    let (first, first_body) = first.map_err(|failure| {
-        refusal.unwrap_or_else(|| Failure::unavailable("compare the job with the first of its id", failure))
-    })?;
     let Job { spec, body } = job;
     if first.lane.model != lane.model || input_hash(&first.spec, &first_body) != input_hash(spec, body) {
         let message =

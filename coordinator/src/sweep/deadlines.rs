@@ -1,67 +1,60 @@
 //! Fails the jobs that are past their deadline, whether or not a worker ever pulls them.
 
-use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
 use async_nats::jetstream::consumer;
-use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use ortyard_shared::Failure;
 use ortyard_shared::clock::Timestamp;
-use ortyard_shared::job_store::{RESULT_TOKEN, StoredJob};
-use ortyard_shared::lane::Lane;
+use ortyard_shared::job_store::StoredJob;
 
 use crate::State;
 use crate::scan::Scan;
-use crate::submitted::end;
+use crate::submitted::end_if_overdue;
 
-/// Remembers little of a lane however long it is, and reads it again only when a deadline has passed.
+const JOBS_AT_ONCE: usize = 256;
+
+/// Of one lane. Each job is read once, and again only when a deadline among its neighbours has passed.
 #[derive(Default)]
-pub struct Deadlines(HashMap<Lane, Seen>);
-
-#[derive(Clone, Copy, Default)]
-struct Seen {
-    up_to: u64,
-    /// Among those jobs, every deadline up to this has been enforced.
-    enforced: Option<Timestamp>,
-    next: Option<Timestamp>,
+pub struct Deadlines {
+    read_up_to: u64,
+    /// Runs of jobs, each with its first deadline that has not been enforced.
+    blocks: Vec<(RangeInclusive<u64>, Timestamp)>,
 }
 
 impl Deadlines {
-    pub fn keep_only(&mut self, lanes: &HashMap<Lane, consumer::Info>) {
-        self.0.retain(|lane, _| lanes.contains_key(lane));
+    pub async fn enforce(&mut self, state: &State, lane: &consumer::Info) -> Result<(), Failure> {
+        let (settled, now) = (lane.ack_floor.stream_sequence, Timestamp::now());
+        self.blocks.retain(|(sequences, _)| *sequences.end() > settled);
+        while let Some(due) = self.blocks.iter().position(|(_, deadline)| *deadline <= now) {
+            let (sequences, deadline) = self.blocks[due].clone();
+            self.read(state, lane, sequences, Some(deadline)).await?;
+            self.blocks.swap_remove(due);
+        }
+        self.read(state, lane, settled.max(self.read_up_to) + 1..=u64::MAX, None).await
     }
 
-    pub async fn enforce(&mut self, state: &State, lane: &Lane, info: &consumer::Info) -> Result<(), Failure> {
-        let (before, now) = (self.0.get(lane).copied().unwrap_or_default(), Timestamp::now());
-        let (mut seen, mut from) = (Seen { enforced: Some(now), ..before }, info.ack_floor.stream_sequence);
-        match before.next {
-            Some(next) if next <= now => seen.next = None,
-            _ => from = from.max(before.up_to),
-        }
-        let mut scan =
-            Scan::open(&state.farm, &info.stream_name, &info.config.filter_subject, from + 1..=u64::MAX).await?;
+    /// Deadlines before `from` have been enforced.
+    async fn read(
+        &mut self,
+        state: &State,
+        lane: &consumer::Info,
+        sequences: RangeInclusive<u64>,
+        from: Option<Timestamp>,
+    ) -> Result<(), Failure> {
+        let mut scan = Scan::open(&state.farm, &lane.stream_name, &lane.config.filter_subject, sequences).await?;
         while let Some(page) = scan.next_page().await? {
-            let mut overdue = Vec::new();
-            for job in page.iter().filter_map(|entry| entry.job(&state.farm.names)) {
-                let deadline = job.spec.deadline_us;
-                seen.up_to = seen.up_to.max(job.sequence);
-                if deadline > now {
-                    seen.next = Some(seen.next.map_or(deadline, |next| next.min(deadline)));
-                } else if job.sequence > before.up_to || Some(deadline) > before.enforced {
-                    overdue.push(fail(state, job));
-                }
-            }
-            try_join_all(overdue).await?;
+            let Some((first, last)) = page.first().zip(page.last()) else { continue };
+            let jobs = page.iter().filter_map(|entry| entry.job(&state.farm.names));
+            let now = Timestamp::now();
+            let (overdue, later): (Vec<StoredJob>, _) =
+                jobs.filter(|job| Some(job.spec.deadline_us) >= from).partition(|job| job.spec.deadline_us <= now);
+            let end = async |job: StoredJob| end_if_overdue(state, &job).await.map(drop);
+            stream::iter(overdue).map(Ok).try_for_each_concurrent(JOBS_AT_ONCE, end).await?;
+            let next = later.iter().map(|job| job.spec.deadline_us).min();
+            self.blocks.extend(next.map(|next| (first.sequence..=last.sequence, next)));
+            self.read_up_to = self.read_up_to.max(last.sequence);
         }
-        self.0.insert(lane.clone(), seen);
         Ok(())
-    }
-}
-
-async fn fail(state: &State, job: StoredJob) -> Result<(), Failure> {
-    match job.spec.check_deadline() {
-        Err(failure) if state.jobs.record(&job.spec.id, RESULT_TOKEN).await?.is_none() => {
-            end(state, &job, failure).await.map(drop)
-        }
-        _ => Ok(()),
     }
 }

@@ -9,13 +9,14 @@ mod objects;
 mod retention;
 mod unserved;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use deadlines::Deadlines;
 use ortyard_shared::Failure;
 use ortyard_shared::blobs::is_own;
-use ortyard_shared::lane::Way;
+use ortyard_shared::lane::Lane;
 use tokio::sync::Notify;
 
 use crate::State;
@@ -23,6 +24,10 @@ use crate::State;
 const EVERY: Duration = Duration::from_secs(5);
 /// Lets a run of cancels or deletes share one sweep.
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
+const REMOVE_EVERY: Duration = Duration::from_secs(60);
+const BUSIEST_JOBS_A_SECOND: u64 = 10_000;
+/// Freeing an object reads every stored job, so it is done for only this fraction of the time.
+const RELEASE_RESTS: u32 = 20;
 const WASTE_EVERY: Duration = Duration::from_secs(600);
 /// Whatever has been half-written or unused for this long is not about to be finished or used.
 const LONGEST_GRACE: Duration = Duration::from_secs(3600);
@@ -65,38 +70,53 @@ impl Sweeper {
 
 pub async fn sweep(state: Arc<State>) {
     let (state, sweeper) = (&*state, &state.sweeper);
-    let (mut deadlines, mut versions) = (deadlines::Deadlines::default(), models::Unused::default());
+    let Retention { keep_for, keep_jobs } = sweeper.retention;
+    // Seldom, so that jobs go in bulk, but before a busy farm has as many again as it may keep.
+    let remove_every = REMOVE_EVERY.min(keep_for).min(Duration::from_secs(keep_jobs / BUSIEST_JOBS_A_SECOND));
+    let (mut deadlines, mut versions) = (HashMap::new(), models::Unused::default());
+    let (mut removal_due, mut release_due) = (Instant::now(), Instant::now());
     let mut waste_swept = Instant::now();
     loop {
         let began = Instant::now();
-        report("end the jobs that are past their deadline", sweep_lanes(state, &mut deadlines).await);
-        let removal = retention::remove_old_jobs(state).await;
-        let is_behind = removal == Ok(true);
-        report("remove old jobs", removal.map(drop));
-        let released = std::mem::take(&mut *sweeper.released.lock().unwrap());
-        report("remove the objects of removed jobs", objects::remove_unless_inputs(state, released).await);
-        if waste_swept.elapsed() > WASTE_EVERY.min(sweeper.retention.keep_for) {
+        sweep_lanes(state, &mut deadlines).await;
+        let mut is_behind = false;
+        if began >= removal_due {
+            let removal = retention::remove_old_jobs(state).await;
+            is_behind = removal == Ok(true);
+            removal_due = began + if is_behind { Duration::ZERO } else { remove_every };
+            report("remove old jobs", removal.map(drop));
+        }
+        if began >= release_due {
+            let (released, at) = (std::mem::take(&mut *sweeper.released.lock().unwrap()), Instant::now());
+            let removal = objects::remove_unless_inputs(state, released, Duration::ZERO).await;
+            report("remove the objects of removed jobs", removal);
+            release_due = at + at.elapsed() * RELEASE_RESTS;
+        }
+        if waste_swept.elapsed() > WASTE_EVERY.min(keep_for) {
             waste_swept = Instant::now();
             report("remove old objects", objects::remove_old(state).await);
             report("remove unused models", versions.remove(state).await);
         }
         if !is_behind {
-            tokio::time::sleep(LEAST_PAUSE.max(began.elapsed())).await;
+            tokio::time::sleep(began.elapsed().clamp(LEAST_PAUSE, EVERY)).await;
             let _ = tokio::time::timeout(EVERY, sweeper.wanted.notified()).await;
         }
     }
 }
 
-async fn sweep_lanes(state: &State, deadlines: &mut deadlines::Deadlines) -> Result<(), Failure> {
+async fn sweep_lanes(state: &State, deadlines: &mut HashMap<Lane, Deadlines>) {
     let lanes = state.lanes.last_seen_with_work();
-    deadlines.keep_only(&lanes);
-    for (lane, info) in &lanes {
-        deadlines.enforce(state, lane, info).await?;
-        if !state.workers.any_ready(&lane.placement) {
-            unserved::settle_ended(state, &state.farm.names.queue_stream(Way::Submit), &info.name).await?;
+    deadlines.retain(|lane, _| lanes.contains_key(lane));
+    for (lane, info) in lanes {
+        let is_served = state.workers.any_ready(&lane.placement);
+        report(
+            "end the jobs that are past their deadline",
+            deadlines.entry(lane).or_default().enforce(state, &info).await,
+        );
+        if !is_served {
+            report("tidy a queue", unserved::settle_ended(state, &info.stream_name, &info.name).await);
         }
     }
-    Ok(())
 }
 
 fn report(what: &str, outcome: Result<(), Failure>) {

@@ -58,9 +58,8 @@ async fn remove_files(state: &State, store: &ModelStore, kept: &[Digest], revisi
         needed.extend(store.manifest(version).await?.files.into_values().map(|file| file.digest.hex().to_owned()));
     }
     for file in files.list().await? {
-        let is_old = file.modified.is_some_and(|time| stored_at(time).elapsed() > state.sweeper.grace());
-        if is_old && !needed.contains(&file.name) && store.revision().await? == revision {
-            files.delete(&file.name).await?;
+        if !needed.contains(&file.name) && store.revision().await? == revision {
+            files.delete_if_older(&file.name, state.sweeper.grace()).await?;
         }
     }
     remove_half_written(state, &files).await

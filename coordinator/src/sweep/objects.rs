@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use ortyard_shared::Failure;
-use ortyard_shared::blobs::Bucket;
+use ortyard_shared::blobs::{Bucket, age_of};
 use ortyard_shared::job_store::decode_spec;
 use ortyard_shared::lane::Way;
 
@@ -12,8 +12,14 @@ use super::LONGEST_GRACE;
 use crate::State;
 use crate::scan::{EVERYTHING, Scan, stored_at};
 
+/// One that has been written again within `least_age` stays.
+///
 /// An object may be the input of any number of jobs: retries, and jobs that go on from an output.
-pub async fn remove_unless_inputs(state: &State, mut objects: HashSet<String>) -> Result<(), Failure> {
+pub async fn remove_unless_inputs(
+    state: &State,
+    mut objects: HashSet<String>,
+    least_age: Duration,
+) -> Result<(), Failure> {
     if objects.is_empty() {
         return Ok(());
     }
@@ -28,7 +34,7 @@ pub async fn remove_unless_inputs(state: &State, mut objects: HashSet<String>) -
         }
     }
     for name in objects {
-        state.blobs().delete(&name).await?;
+        state.blobs().delete_if_older(&name, least_age).await?;
     }
     Ok(())
 }
@@ -41,8 +47,8 @@ pub async fn remove_old(state: &State) -> Result<(), Failure> {
     let needed_for = oldest_record.map_or(Duration::ZERO, |age| age + LONGEST_GRACE);
     let keep_for = state.sweeper.retention.keep_for.max(needed_for);
     let objects = state.blobs().list().await?.into_iter();
-    let old = objects.filter(|object| object.modified.is_some_and(|time| stored_at(time).elapsed() > keep_for));
-    remove_unless_inputs(state, old.map(|object| object.name).collect()).await?;
+    let old = objects.filter(|object| age_of(object) > keep_for);
+    remove_unless_inputs(state, old.map(|object| object.name).collect(), keep_for).await?;
     remove_half_written(state, &state.blobs()).await
 }
 
@@ -54,7 +60,7 @@ pub async fn remove_half_written(state: &State, bucket: &Bucket) -> Result<(), F
         bucket.list().await?.iter().map(|object| bucket.chunks_subject(&object.nuid)).collect();
     for subject in written.iter().filter(|subject| !whole.contains(*subject)) {
         let newest = farm.last_message(&stream, subject).await?;
-        if let Some(chunk) = newest.filter(|chunk| stored_at(chunk.time).elapsed() > state.sweeper.grace()) {
+        if let Some(chunk) = newest.filter(|chunk| stored_at(chunk.time).elapsed() > LONGEST_GRACE) {
             farm.purge(&stream, subject, chunk.sequence).await?;
         }
     }

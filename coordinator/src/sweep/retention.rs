@@ -14,8 +14,9 @@ use crate::scan::{EVERYTHING, Entry, Scan, stored_at};
 
 const JOBS_AT_ONCE: usize = 20_000;
 const REQUESTS_AT_ONCE: usize = 64;
-/// A purge with a filter has the server read every block that the filter matches.
-const WORTH_A_FILTER: usize = 1000;
+/// A purge with a filter has the server read every block that the filter matches. Any purge of jobs
+/// makes those that are due to be delivered again wait another lease.
+const WORTH_A_PURGE: usize = 1000;
 
 /// Returns whether more are due.
 pub async fn remove_old_jobs(state: &State) -> Result<bool, Failure> {
@@ -54,17 +55,18 @@ pub async fn remove_old_jobs(state: &State) -> Result<bool, Failure> {
 /// Jobs finish nearly in order, so most go in one purge of the stream's front, or of their lane's.
 async fn remove_jobs(state: &State, stream: &str, lanes: HashMap<String, BTreeSet<u64>>) -> Result<(), Failure> {
     let purge_front = async |filter: &str, due: &BTreeSet<u64>| {
+        if due.len() < WORTH_A_PURGE {
+            return Ok(0);
+        }
         let scan = Scan::open(&state.farm, stream, filter, EVERYTHING).await?;
         let front = scan.take_while(|job| due.contains(&job.sequence)).await?;
-        let last = front.last().map_or(0, |job| job.sequence);
+        let Some(last) = front.last().map(|job| job.sequence) else { return Ok(0) };
         state.farm.purge(stream, filter, last).await.map(|()| last)
     };
     let purged = purge_front(">", &lanes.values().flatten().copied().collect()).await?;
     for (lane, mut due) in lanes {
         due = due.split_off(&(purged + 1));
-        if due.len() >= WORTH_A_FILTER {
-            due = due.split_off(&(purge_front(&lane, &due).await? + 1));
-        }
+        due = due.split_off(&(purge_front(&lane, &due).await? + 1));
         delete_each(state, stream, due.into_iter().collect()).await?;
     }
     Ok(())
@@ -85,7 +87,7 @@ async fn remove_records(
     while let Some(page) = scan.next_page().await? {
         for (id, record) in page.iter().filter_map(|record| Some((record.record_of(names)?, record))) {
             if !removed.contains(&id) && !is_stored.contains_key(&id) {
-                is_stored.insert(id.clone(), state.jobs.job(&id).await?.is_some());
+                is_stored.insert(id.clone(), state.jobs.is_stored(&id).await?);
             }
             if is_stored.get(&id) == Some(&true) {
                 first_kept.get_or_insert(record.sequence);
@@ -95,7 +97,7 @@ async fn remove_records(
         }
     }
     farm.purge(stream, ">", first_kept.map_or(last, |kept| kept - 1)).await?;
-    let purges_results = behind_it.len() >= WORTH_A_FILTER;
+    let purges_results = behind_it.len() >= WORTH_A_PURGE;
     behind_it.retain(|_, is_result| !(purges_results && *is_result));
     delete_each(state, stream, behind_it.into_keys().collect()).await?;
     if purges_results {

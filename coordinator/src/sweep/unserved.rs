@@ -6,7 +6,7 @@ use async_nats::jetstream::{AckKind, Message};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 use ortyard_shared::Failure;
-use ortyard_shared::job_store::RESULT_TOKEN;
+
 use ortyard_shared::limits::{LEASE, MIB};
 
 use crate::State;
@@ -58,5 +58,5 @@ async fn settle(state: &State, stream: &str, consumer: &str) -> anyhow::Result<(
 
 async fn has_result(state: &State, job_subject: &str) -> Result<bool, Failure> {
     let id = job_subject.rsplit('.').next().unwrap_or_default().parse()?;
-    Ok(state.jobs.record(&id, RESULT_TOKEN).await?.is_some())
+    state.jobs.has_result(&id).await
 }

@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::sync::Mutex;
+use std::sync::mpsc::{self, RecvTimeoutError};
 
 use bytes::{Bytes, BytesMut};
 use ortyard_shared::frames::{self, FromRunner, ToRunner};
+use ortyard_shared::limits::HEARTBEAT;
 
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -61,6 +63,20 @@ impl Outbox {
         let (pipe, head) = &mut *self.0.lock().expect("a panic ends the runner");
         frames::encode_head(message, payload.len(), head);
         exit_if_broken(pipe.write_all(head).and_then(|()| pipe.write_all(payload)));
+    }
+
+    /// Tells the worker that this process lives, during `work` that leaves its pings unread.
+    pub fn with_heartbeat<T>(&self, work: impl FnOnce() -> T) -> T {
+        std::thread::scope(|scope| {
+            let (_working, over) = mpsc::channel::<()>();
+            scope.spawn(move || {
+                while over.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+                    self.send(&FromRunner::Pong, &[]);
+                    self.flush();
+                }
+            });
+            work()
+        })
     }
 
     pub fn flush(&self) {

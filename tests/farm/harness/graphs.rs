@@ -67,8 +67,8 @@ pub fn double() -> Model {
     times(2.0)
 }
 
-/// Runs for as many steps as its input says.
-pub fn slow() -> Model {
+/// Makes `end` from `start` in `steps` steps.
+fn repeat() -> Node {
     let body = graph(
         vec![value("step", Int64, &[]), value("go", Bool, &[]), value("before", Fp32, &[4096])],
         vec![],
@@ -77,13 +77,51 @@ pub fn slow() -> Model {
     );
     let mut repeat = node("Loop", &["steps", "", "start"], "end");
     repeat.attribute.push(Attribute { name: "body".into(), g: Some(body), r#type: 5, ..Default::default() });
-    let nodes = vec![repeat, node("ReduceMax", &["end"], "y")];
+    repeat
+}
+
+/// Runs for as many steps as its input says.
+pub fn slow() -> Model {
+    let nodes = vec![repeat(), node("ReduceMax", &["end"], "y")];
     model(
         vec![value("steps", Int64, &[])],
         vec![weights("start", &[4096], &[0.0; 4096])],
         nodes,
         vec![value("y", Fp32, &[1])],
     )
+}
+
+/// Takes rows, so its jobs can share a batch, and runs for as many steps as the largest value says.
+pub fn slow_rows() -> Model {
+    let nodes = vec![
+        with_number(node("ReduceMax", &["x"], "most"), "keepdims", 0),
+        with_number(node("Cast", &["most"], "steps"), "to", element_type(Int64).into()),
+        repeat(),
+        node("ReduceMax", &["end"], "factor"),
+        node("Mul", &["x", "factor"], "y"),
+    ];
+    let start = weights("start", &[4096], &[0.0; 4096]);
+    model(vec![value("x", Fp32, &[-1, 1])], vec![start], nodes, vec![value("y", Fp32, &[-1, 1])])
+}
+
+/// Enough to last some seconds on a fast machine.
+pub const SECONDS_OF_STEPS: f64 = 1e6;
+
+#[cfg(target_arch = "x86_64")]
+pub fn divide() -> Model {
+    let [x, by, y] = ["x", "by", "y"].map(|name| value(name, Int64, &[-1, 1]));
+    model(vec![x, by], vec![], vec![node("Div", &["x", "by"], "y")], vec![y])
+}
+
+/// Fills as many floats as its input says.
+pub fn hungry() -> Model {
+    let nodes = vec![node("ConstantOfShape", &["shape"], "zeros"), node("ReduceMax", &["zeros"], "y")];
+    model(vec![value("shape", Int64, &[1])], vec![], nodes, vec![value("y", Fp32, &[1])])
+}
+
+pub fn lookup() -> Model {
+    let (table, gather) = (weights("table", &[2], &[1.0, 2.0]), node("Gather", &["table", "index"], "y"));
+    model(vec![value("index", Int64, &[1])], vec![table], vec![gather], vec![value("y", Fp32, &[1])])
 }
 
 pub fn steps(count: i64) -> Value {

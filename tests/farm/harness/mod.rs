@@ -2,6 +2,7 @@ pub mod downloads;
 pub mod graphs;
 pub mod nvidia;
 pub mod process;
+mod waiting;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,7 +11,7 @@ use async_nats::{HeaderMap, Message, Request, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use ortyard_runner::onnx::proto::Model;
-use ortyard_shared::advert::Advert;
+
 use ortyard_shared::client::Client;
 use ortyard_shared::connection::ConnectSettings;
 pub use process::{Daemon, Ran, ortyard, signal};
@@ -78,6 +79,20 @@ impl Farm {
         self.cli(&["--json", "model", "add", &file]).await.json()
     }
 
+    pub async fn replace(&self, name: &str, model: &Model) -> Value {
+        self.write("replacement.onnx", graphs::encode(model));
+        self.cli(&["--json", "model", "add", "replacement.onnx", "--name", name, "--replace"]).await.json()
+    }
+
+    pub async fn job(&self, verb: &str, id: &str) -> Value {
+        self.ask(&format!("job.{verb}.{id}"), &[], &json!({})).await
+    }
+
+    /// How many messages a stream holds.
+    pub async fn stored(&self, stream: &str) -> u64 {
+        self.client.connection().stream_state(stream).await.unwrap().messages
+    }
+
     pub async fn raw(&self, subject: &str, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Message {
         let request = Request::new().headers(header_map(headers)).payload(body.into()).timeout(Some(PATIENCE));
         self.nats().send_request(format!("ortyard.{subject}"), request).await.unwrap()
@@ -95,7 +110,11 @@ impl Farm {
     }
 
     pub async fn submit(&self, model: &str, body: &Value) -> String {
-        let receipt = self.ask(&format!("submit.{model}"), &[], body).await;
+        self.submit_with(model, &[], body).await
+    }
+
+    pub async fn submit_with(&self, model: &str, headers: &[(&str, &str)], body: &Value) -> String {
+        let receipt = self.ask(&format!("submit.{model}"), headers, body).await;
         assert_eq!(receipt["state"], "queued", "{receipt}");
         receipt["id"].as_str().unwrap().to_owned()
     }
@@ -114,32 +133,6 @@ impl Farm {
             .await
             .unwrap();
         Replies(replies)
-    }
-
-    /// Asks again at each advert, until `find` finds what it looks for among the workers.
-    pub async fn until_workers<T>(&self, find: impl Fn(&[Advert]) -> Option<T>) -> T {
-        soon(async {
-            loop {
-                if let Some(found) = self.client.workers().await.ok().and_then(|workers| find(&workers)) {
-                    return found;
-                }
-                let mut adverts = self.nats().subscribe("ortyard.farm.adverts").await.unwrap();
-                adverts.next().await;
-            }
-        })
-        .await
-    }
-
-    /// The pids of a worker and of its runner that is in the middle of a job.
-    pub async fn busy_runner(&self, other_than: &[u32]) -> (u32, u32) {
-        self.until_workers(|workers| {
-            let mut runners =
-                workers.iter().flat_map(|worker| worker.runners.iter().map(move |runner| (worker.pid, runner)));
-            runners
-                .find(|(_, runner)| runner.busy_slots > 0 && !other_than.contains(&runner.pid))
-                .map(|(pid, runner)| (pid, runner.pid))
-        })
-        .await
     }
 
     /// Adds the model `slow`, and returns an input that keeps it busy for about `seconds`.
@@ -211,6 +204,12 @@ pub fn floats(list: &Value) -> Vec<f64> {
 pub fn assert_fails(reply: &Value, code: &str, words: &str) {
     assert_eq!(reply["error"]["code"], code, "{reply}");
     assert!(reply["error"]["message"].as_str().unwrap().contains(words), "{reply}");
+}
+
+#[track_caller]
+pub fn assert_slow_answer(result: &Value) {
+    assert_eq!(result["state"], "succeeded", "{result}");
+    assert_close(&floats(&result["output"]["outputs"][0]["data"]), &[graphs::SLOW_ANSWER], 1e-5);
 }
 
 #[track_caller]

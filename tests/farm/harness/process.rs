@@ -10,9 +10,15 @@ use tokio::sync::watch;
 
 use super::soon;
 
-/// The binary, with a home that keeps its downloads between test runs and none of the user's settings.
+pub const BINARY: &str = env!("CARGO_BIN_EXE_ortyard");
+
 pub fn ortyard() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ortyard"));
+    program(BINARY)
+}
+
+/// With a home that keeps its downloads between test runs, and none of the user's settings.
+pub fn program(path: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(path);
     for (name, _) in std::env::vars_os() {
         if name.to_str().is_some_and(|name| {
             name.starts_with("NATS_") || (name.starts_with("ORTYARD_") && name != "ORTYARD_NATS_SERVER")
@@ -30,6 +36,12 @@ pub fn home() -> std::path::PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("home")
 }
 
+/// Free ports below those that the system hands out, so that one stays free while its server is down.
+pub fn lasting_ports() -> impl Iterator<Item = u16> {
+    let first = 20_000 + (std::process::id() % 1000) as u16 * 10;
+    (first..32_000).filter(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
@@ -37,6 +49,14 @@ pub fn signal(pid: u32, signal: Signal) {
 pub fn is_running(pid: u32) -> bool {
     let zombie = std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") Z "));
     !zombie && test_kill_process(Pid::from_raw(pid as i32).unwrap()).is_ok()
+}
+
+/// In bytes, by its name in the process's status.
+#[cfg(target_os = "linux")]
+pub fn memory(pid: u32, name: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
 }
 
 /// A command that has ended.
@@ -84,28 +104,42 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub async fn start(command: &mut Command) -> Self {
+    pub fn spawn(command: &mut Command) -> Self {
         let mut child = command.spawn().unwrap();
         let (mut stderr, (lines, log)) =
             (BufReader::new(child.stderr.take().unwrap()).lines(), watch::channel(Vec::new()));
-        let logging = tokio::spawn(async move {
+        tokio::spawn(async move {
             while let Ok(Some(line)) = stderr.next_line().await {
                 eprintln!("{line}");
                 lines.send_modify(|lines| lines.push(line));
             }
         });
-        let Some(ready_line) = BufReader::new(child.stdout.take().unwrap()).lines().next_line().await.unwrap() else {
-            logging.await.unwrap();
-            panic!("it ended before it was ready");
+        Self { pid: child.id().unwrap(), child, ready_line: String::new(), log }
+    }
+
+    pub async fn start(command: &mut Command) -> Self {
+        Self::try_start(command).await.expect("it ended before it was ready")
+    }
+
+    pub async fn try_start(command: &mut Command) -> Option<Self> {
+        let mut daemon = Self::spawn(command);
+        let Some(ready_line) = BufReader::new(daemon.child.stdout.take().unwrap()).lines().next_line().await.unwrap()
+        else {
+            while daemon.log.changed().await.is_ok() {}
+            return None;
         };
         assert!(ready_line.contains("ready"), "{ready_line}");
-        Self { pid: child.id().unwrap(), child, ready_line, log }
+        Some(Self { ready_line, ..daemon })
     }
 
     /// Waits for log line number `nth`, from 0, among those with `words`.
     pub async fn logged(&self, words: &str, nth: usize) -> String {
         let find = |lines: &Vec<String>| lines.iter().filter(|line| line.contains(words)).nth(nth).cloned();
         find(&soon(self.log.clone().wait_for(|lines| find(lines).is_some())).await.unwrap()).unwrap()
+    }
+
+    pub fn times_logged(&self, words: &str) -> usize {
+        self.log.borrow().iter().filter(|line| line.contains(words)).count()
     }
 
     pub async fn logged_field(&self, words: &str, nth: usize, field: &str) -> String {

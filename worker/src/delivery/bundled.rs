@@ -44,7 +44,7 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
                 },
             }
         };
-        let is_saturated = state.deliveries.len() > 2 * state.slots;
+        let is_saturated = state.deliveries.len() > 2 * state.slots + 1;
         let waited = slot_time.filter(|_| is_saturated).map(|ran| arrived.elapsed().saturating_sub(ran));
         caller.tell(&job.spec.id, news, reply, waited.unwrap_or_default());
         slot_time

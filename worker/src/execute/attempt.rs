@@ -25,6 +25,9 @@ const PIPE_BYTES_PER_MS: usize = 20_000;
 const WORTH_RECORDING: Duration = Duration::from_millis(100);
 /// How long a runner gets to stop a job that nobody waits for any more, before it is killed.
 const CANCEL_GRACE: Duration = Duration::from_secs(2);
+const CANCEL_DUE: Duration = Duration::from_millis(250);
+/// The load goes on, and the job may meanwhile do better on another worker.
+const LOAD_PATIENCE: Duration = Duration::from_secs(10);
 const NO_ROOM_PAUSE: Duration = Duration::from_millis(100);
 
 pub enum Outcome {
@@ -44,7 +47,7 @@ struct InRunner(Option<(Sent, Pass)>, Duration);
 impl Drop for InRunner {
     fn drop(&mut self) {
         if let Some((sent, pass)) = self.0.take() {
-            pass.due_in(CANCEL_GRACE / 2);
+            pass.due_in(CANCEL_DUE);
             let grace = self.1;
             tokio::spawn(async move {
                 sent.cancel(grace).await;
@@ -80,9 +83,9 @@ impl<L: Listener> Execution<'_, L> {
         let mut job =
             InRunner(Some((runner.send(self.lane.rank(), self.spec, input.clone()), pass)), CANCEL_GRACE + in_pipe);
         let (sent, _) = job.0.as_mut().expect("it was just put there");
-        let outcome = self.follow(sent, WITHDRAW_AFTER + in_pipe).await?;
-        if matches!(outcome, Outcome::Answered(_)) {
-            model.note_slot_time(self.slot_time);
+        let outcome = self.follow(model, sent, WITHDRAW_AFTER + in_pipe).await?;
+        if matches!(outcome, Outcome::Answered(Ok(_))) {
+            model.set_quick(self.slot_time < WORTH_RECORDING);
         }
         job.0 = None;
         Ok(outcome)
@@ -100,9 +103,12 @@ impl<L: Listener> Execution<'_, L> {
             }
             if model.live_runner().is_none() {
                 match Box::pin(self.wait_for_load(model)).await {
-                    Err(failure) if failure.code == Code::Busy => return Ok(Err(Outcome::NotStarted(NO_ROOM_PAUSE))),
-                    Err(failure) if !failure.retryable => return Ok(Err(Outcome::NotLoaded(failure))),
-                    loaded => loaded?,
+                    None => return self.spec.check_deadline().map(|()| Err(Outcome::NotStarted(Duration::ZERO))),
+                    Some(Err(failure)) if failure.code == Code::Busy => {
+                        return Ok(Err(Outcome::NotStarted(NO_ROOM_PAUSE)));
+                    }
+                    Some(Err(failure)) if !failure.retryable => return Ok(Err(Outcome::NotLoaded(failure))),
+                    Some(loaded) => loaded?,
                 }
                 continue;
             }
@@ -119,40 +125,42 @@ impl<L: Listener> Execution<'_, L> {
         }
     }
 
-    /// Also returns, with nothing loaded, at a drain or the job's deadline.
-    async fn wait_for_load(&mut self, model: &Arc<Model>) -> Result<(), Failure> {
+    /// `None` if the job has stopped waiting.
+    async fn wait_for_load(&mut self, model: &Arc<Model>) -> Option<Result<(), Failure>> {
         let (state, model, began) = (self.state.clone(), model.clone(), Instant::now());
         // A task of its own, or jobs that end sooner than the load would each begin it again.
         let load = tokio::spawn(async move { state.mode.unless_draining(state.models.ensure_loaded(&model)).await });
-        let loaded = tokio::time::timeout(self.spec.time_left(), load).await;
+        let loaded = tokio::time::timeout(self.spec.time_left().min(LOAD_PATIENCE), load).await;
         self.load_time += began.elapsed();
-        let loaded = loaded.ok().transpose().map_err(|panic| Failure::unavailable("load the model", panic))?;
-        loaded.flatten().unwrap_or(Ok(()))
+        loaded.ok()?.unwrap_or_else(|panic| Some(Err(Failure::unavailable("load the model", panic))))
     }
 
-    async fn follow(&mut self, sent: &mut Sent, patience: Duration) -> Result<Outcome, Failure> {
+    async fn follow(&mut self, model: &Model, sent: &mut Sent, patience: Duration) -> Result<Outcome, Failure> {
         let mut alarm = pin!(sleep_until(Instant::now() + patience));
         let mut started = None;
         loop {
             let event = tokio::select! {
-                biased;
-                event = sent.next() => event,
-                () = &mut alarm => {
-                    let next = match started {
-                        Some(started) => self.time_left(started)?,
-                        None => {
-                            self.spec.check_deadline()?;
-                            sent.withdraw();
-                            self.spec.time_left()
-                        }
-                    };
-                    alarm.as_mut().reset(Instant::now() + next);
-                    if started.is_some() && !self.is_recorded {
-                        Box::pin(self.record(self.history.attempts, false)).await;
-                    }
-                    continue;
-                }
-            };
+                            biased;
+                            event = sent.next() => event,
+                            () = &mut alarm => {
+                                let next = match started {
+                                    Some(started) => self.time_left(started)?,
+                                    None => {
+                                        self.spec.check_deadline()?;
+                                        sent.withdraw();
+                                        self.spec.time_left()
+                                    }
+                                };
+                                alarm.as_mut().reset(Instant::now() + next);
+                                if started.is_some() {
+            model.set_quick(false);
+            }
+            if started.is_some() && !self.is_recorded {
+                                    Box::pin(self.record(self.history.attempts, false)).await;
+                                }
+                                continue;
+                            }
+                        };
             match event {
                 None => return Ok(Outcome::RunnerEnded { how: sent.runner.ending(), had_started: started.is_some() }),
                 Some((JobEvent::Dropped, _)) => {

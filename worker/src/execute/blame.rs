@@ -10,6 +10,8 @@ use ortyard_shared::{Code, Failure, Name};
 const MOST_OPINIONS: usize = 3;
 /// One lost worker is bad luck. After two, the job may be what kills them.
 const LOST_WORKERS_TO_SUSPECT: usize = 2;
+/// The others may all be on long jobs.
+const OPINION_WAIT: Duration = Duration::from_secs(10);
 const LEAST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
@@ -32,10 +34,11 @@ pub fn failed_on(history: &History) -> Vec<&Name> {
 }
 
 /// If another worker should have the job rather than this one, how long it waits before it is offered.
-pub fn pause_for_another(history: &History, worker: &Name) -> Option<Duration> {
+/// A worker that is failing job after job never has the last word while there is another.
+pub fn pause_for_another(history: &History, worker: &Name, is_failing: bool) -> Option<Duration> {
     let tried = failed_on(history);
     let first = history.setbacks.iter().find(|setback| is_its_own(setback))?;
-    (tried.contains(&worker) && tried.len() < MOST_OPINIONS)
+    (tried.contains(&worker) && tried.len() < MOST_OPINIONS && (is_failing || first.at_us.elapsed() < OPINION_WAIT))
         .then(|| (first.at_us.elapsed() / 2).clamp(LEAST_PAUSE, LONGEST_PAUSE))
 }
 
@@ -87,7 +90,7 @@ mod tests {
     fn a_failure_is_tried_on_three_workers_at_most() {
         let moves_on = |workers: &[&str], from: &str| {
             let setbacks: Vec<_> = workers.iter().map(|worker| (*worker, Cause::ModelFailed, false)).collect();
-            pause_for_another(&history(&setbacks), &from.parse().unwrap()).is_some()
+            pause_for_another(&history(&setbacks), &from.parse().unwrap(), true).is_some()
         };
         assert!(moves_on(&["a"], "a") && moves_on(&["a", "b", "a"], "b"));
         assert!(!moves_on(&["a"], "b") && !moves_on(&["a", "b", "c"], "c"));

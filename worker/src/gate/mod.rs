@@ -99,6 +99,10 @@ impl<M: Resizable> Gate<M> {
         self.inner.lock().unwrap().line.is_closed(model)
     }
 
+    pub fn is_stuck(&self, model: &M) -> bool {
+        self.inner.lock().unwrap().line.is_stuck(model, Step::Run, Instant::now())
+    }
+
     pub fn slots(&self) -> Slots {
         self.inner.lock().unwrap().line.slots()
     }

@@ -35,6 +35,10 @@ impl Health {
         (self.failed_jobs, self.last_failure) = (self.failed_jobs + 1, how);
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.failed_jobs >= FAILURES_TO_REST || self.rests > 0
+    }
+
     /// Only this shows that the fault is the worker's and not the jobs'. Returns whether a rest begins.
     pub fn job_succeeded_elsewhere(&mut self, now: Instant) -> bool {
         let rests = self.failed_jobs >= FAILURES_TO_REST && self.rest(now).is_none();

@@ -10,6 +10,7 @@ use ortyard_shared::limits::{MAX_CRASHES, MAX_LOAD_TIME};
 use ortyard_shared::manifest::Manifest;
 use ortyard_shared::operator::RunnerEnding;
 use ortyard_shared::{Code, Failure, Name};
+use tokio::sync::{Mutex, MutexGuard};
 
 use super::{Model, Models, files, is_in_use};
 use crate::device;
@@ -18,7 +19,11 @@ use crate::runner::{Death, Runner};
 const MOST_ENDINGS: usize = 32;
 
 /// Models are placed one at a time, so that two never count on the same free memory.
-static PLACING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+static PLACING: Mutex<()> = Mutex::const_new(());
+
+fn does_not_fit(shortage: &str) -> Failure {
+    Failure::new(Code::Unavailable, format!("the model does not fit on a worker ({shortage}); see `ortyard doctor`"))
+}
 
 impl Models {
     /// `busy` means that the model has to wait for its turn in memory.
@@ -53,7 +58,9 @@ impl Models {
     async fn load(&self, model: &Arc<Model>) -> Result<(), Failure> {
         let Err(mut failure) = Box::pin(self.start_runner(model)).await else { return Ok(()) };
         if failure.code == Code::Busy {
-            model.presence().displaced_at.get_or_insert_with(Instant::now);
+            let mut presence = model.presence();
+            presence.displaced_at.get_or_insert_with(Instant::now);
+            presence.no_room_at = Some(Instant::now());
             return Err(failure);
         }
         // What has loaded here before is not broken in itself.
@@ -70,11 +77,10 @@ impl Models {
         let began = Instant::now();
         let manifest = self.store.manifest(&model.digest).await?;
         let (folder, slots) = (self.home.models().join(model.digest.hex()), self.slots_for(&model.name));
-        // Before the fetch too, which a model that cannot be placed is not worth.
-        self.place(&manifest, slots, folder.is_dir()).await?;
+        let at_best = self.plan_at_best(&manifest, slots, folder.is_dir());
+        at_best.shortage().map_or(Ok(()), |shortage| Err(does_not_fit(&shortage)))?;
         let folder = files::fetch(&self.store, folder, &manifest).await?;
-        let _placing = PLACING.lock().await;
-        let (plan, placed) = (self.place(&manifest, slots, true).await?, Instant::now());
+        let ((plan, _placing), placed) = (self.place(&manifest, slots).await?, Instant::now());
 
         let (runtime, cores) = (self.device.runtime.clone(), (device::cores() * slots / self.slots).max(1));
         let order = LoadOrder { runtime, arena_bytes: plan.arena_bytes(), folder, slots: plan.slots_fit, cores };
@@ -110,32 +116,45 @@ impl Models {
         }
     }
 
-    /// Unloads other models until at least one slot of this one fits.
-    async fn place(&self, manifest: &Manifest, slots: usize, cached: bool) -> Result<Plan, Failure> {
-        let budget = self.settings.lock().unwrap().memory.unwrap_or(u64::MAX);
-        let plan = |free: Free| Plan::new(manifest.sizes().collect(), cached, slots, free);
+    /// What is left of the budget, when the plans of the loaded models that are `counted` are taken from it.
+    fn budget_left(&self, counted: impl Fn(&Model) -> bool) -> u64 {
+        let live = self.live().into_iter().filter(|(model, _)| counted(model));
+        let planned: u64 = live.map(|(model, _)| model.presence().planned_ram).sum();
+        self.settings.lock().unwrap().memory.unwrap_or(u64::MAX).saturating_sub(planned)
+    }
+
+    fn is_pinned(&self, model: &Model) -> bool {
+        self.pinned.lock().unwrap().contains(&model.digest)
+    }
+
+    /// As if every model that can be unloaded were. A runner can hold far more than its plan, so
+    /// while there is such a model, only the budget and the disk count.
+    fn plan_at_best(&self, manifest: &Manifest, slots: usize, cached: bool) -> Plan {
+        let mut free = Free::now(&self.home, self.device.card.as_ref());
+        if self.live().iter().any(|(model, _)| !self.is_pinned(model)) {
+            (free.ram, free.vram) = (u64::MAX, free.vram.map(|_| u64::MAX));
+        }
+        free.ram = free.ram.min(self.budget_left(|model| self.is_pinned(model)));
+        Plan::new(manifest.sizes().collect(), cached, slots, free)
+    }
+
+    /// Unloads other models until at least one slot of this one fits. The room is its own while it holds the guard.
+    async fn place(&self, manifest: &Manifest, slots: usize) -> Result<(Plan, MutexGuard<'static, ()>), Failure> {
         loop {
-            let (free, pinned) =
-                (Free::now(&self.home, self.device.card.as_ref()), self.pinned.lock().unwrap().clone());
-            let loaded: Vec<(bool, u64)> = self
-                .live()
-                .iter()
-                .map(|(model, _)| (pinned.contains(&model.digest), model.presence().planned_ram))
-                .collect();
-            let planned =
-                |is_pinned: bool| loaded.iter().filter(|model| model.0 == is_pinned).map(|model| model.1).sum::<u64>();
-            let (unpinned_budget, evictable) = (budget.saturating_sub(planned(true)), planned(false));
-            let now = plan(Free { ram: free.ram.min(unpinned_budget.saturating_sub(evictable)), ..free });
-            let Some(shortage) = now.shortage() else { return Ok(now) };
-            // A runner can hold far more than its plan, so only the budget and the disk rule a model out early.
-            let at_best = plan(Free { ram: unpinned_budget, vram: free.vram.map(|_| u64::MAX), ..free });
-            if evictable == 0 || at_best.shortage().is_some() {
-                let shortage = at_best.shortage().unwrap_or(shortage);
-                let message = format!("the model does not fit on a worker ({shortage}); see `ortyard doctor`");
-                return Err(Failure::new(Code::Unavailable, message));
+            let placing = PLACING.lock().await;
+            let free = Free::now(&self.home, self.device.card.as_ref());
+            let ram = free.ram.min(self.budget_left(|_| true));
+            let plan = Plan::new(manifest.sizes().collect(), true, slots, Free { ram, ..free });
+            if plan.shortage().is_none() {
+                return Ok((plan, placing));
+            }
+            if let Some(shortage) = self.plan_at_best(manifest, slots, true).shortage() {
+                return Err(does_not_fit(&shortage));
             }
             let no_room = || Failure::new(Code::Busy, "the worker's memory is taken by models in use; try again later");
             let evicted = self.least_recently_used().ok_or_else(no_room)?;
+            // Its jobs may take long, and it may be waiting to be placed itself.
+            drop(placing);
             self.unload(&evicted, "to make room").await?;
             evicted.presence().displaced_at = Some(Instant::now());
         }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use ortyard_provision::Home;
 use ortyard_shared::advert::{Rest, RunnerInfo};
 use ortyard_shared::connection::Connection;
-use ortyard_shared::limits::MAX_MANAGEMENT_WAIT;
+use ortyard_shared::limits::{HEARTBEAT, MAX_MANAGEMENT_WAIT};
 use ortyard_shared::model_store::ModelStore;
 use ortyard_shared::operator::RunnerEnding;
 use ortyard_shared::{Code, Digest, Failure, Name};
@@ -27,6 +27,8 @@ use crate::runner::Runner;
 
 /// A killed process ends at once, unless it is stuck in a driver.
 const UNLOAD_DUE: Duration = Duration::from_secs(10);
+
+const NO_ROOM_REST: Duration = Duration::from_millis(500);
 
 pub type Pass = gate::Pass<Arc<Model>>;
 
@@ -108,9 +110,10 @@ impl Models {
     pub fn standing(&self, digest: &Digest, now: Instant) -> Standing {
         let Some(model) = self.find(digest) else { return Standing::default() };
         let is_resting = model.health().rest(now).is_some();
-        let is_closed = is_resting || self.gate.is_closed(&model);
-        let (is_loaded, yields) = (model.live_runner().is_some(), model.yields());
+        let (is_held_back, is_loaded, yields) =
+            (self.gate.is_closed(&model), model.live_runner().is_some(), model.yields());
         let presence = model.presence();
+        let is_closed = is_resting || is_held_back || presence.no_room_at.is_some_and(|at| now - at < NO_ROOM_REST);
         let waits_for_room = presence.displaced_at.is_some_and(|at| now - at < presence.turn());
         Standing { is_closed, is_loaded, yields, waits_for_room }
     }
@@ -157,12 +160,11 @@ impl Models {
 
     pub fn resting(&self) -> Vec<Rest> {
         let rest = |model: &Arc<Model>| {
-            model.health().rest(Instant::now()).map(|(left, reason)| Rest {
-                model: model.name.clone(),
-                digest: model.digest.clone(),
-                reason: reason.to_owned(),
-                retry_in_s: left.as_secs_f64().ceil(),
-            })
+            let resting =
+                model.health().rest(Instant::now()).map(|(left, why)| (left, Failure::new(Code::Unavailable, why)));
+            let (left, why) = resting.or_else(|| self.gate.is_stuck(model).then(|| (HEARTBEAT, stuck())))?;
+            let (name, digest, retry_in_s) = (model.name.clone(), model.digest.clone(), left.as_secs_f64().ceil());
+            Some(Rest { model: name, digest, code: why.code, reason: why.message, retry_in_s })
         };
         self.all().iter().filter_map(rest).collect()
     }

@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use ortyard_shared::pace::HORIZON;
 use ortyard_shared::{Digest, Name};
 
 use super::health::Health;
@@ -21,7 +20,7 @@ pub struct Model {
     pub digest: Digest,
     pub loading: tokio::sync::Mutex<()>,
     most_slots: AtomicUsize,
-    /// Its last job took a slot only for a moment.
+    /// Its last job took a slot only for a moment, and none since has shown itself slow.
     is_quick: AtomicBool,
     health: Mutex<Health>,
     presence: Mutex<Presence>,
@@ -36,9 +35,16 @@ pub struct Presence {
     pub last_used: Instant,
     /// When it lost its room in memory, or found none.
     pub displaced_at: Option<Instant>,
+    /// When it last looked for room in vain.
+    pub no_room_at: Option<Instant>,
 }
 
 impl Presence {
+    fn new(runner: Option<Arc<Runner>>, planned_ram: u64, load_time: Duration) -> Self {
+        let now = Instant::now();
+        Self { runner, planned_ram, load_time, loaded_at: now, last_used: now, displaced_at: None, no_room_at: None }
+    }
+
     pub fn turn(&self) -> Duration {
         (self.load_time * TURN_IN_LOADS).clamp(LEAST_TURN, LONGEST_TURN)
     }
@@ -46,15 +52,6 @@ impl Presence {
 
 impl Model {
     pub fn new(name: Name, digest: Digest, most_slots: usize) -> Self {
-        let now = Instant::now();
-        let presence = Presence {
-            runner: None,
-            planned_ram: 0,
-            load_time: Duration::ZERO,
-            loaded_at: now,
-            last_used: now,
-            displaced_at: None,
-        };
         Self {
             name,
             digest,
@@ -62,7 +59,7 @@ impl Model {
             most_slots: AtomicUsize::new(most_slots),
             is_quick: AtomicBool::new(false),
             health: Mutex::default(),
-            presence: Mutex::new(presence),
+            presence: Mutex::new(Presence::new(None, 0, Duration::ZERO)),
         }
     }
 
@@ -80,19 +77,11 @@ impl Model {
 
     pub fn set_runner(&self, runner: Arc<Runner>, planned_ram: u64, load_time: Duration) {
         self.most_slots.store(runner.slots, Relaxed);
-        let now = Instant::now();
-        *self.presence() = Presence {
-            runner: Some(runner),
-            planned_ram,
-            load_time,
-            loaded_at: now,
-            last_used: now,
-            displaced_at: None,
-        };
+        *self.presence() = Presence::new(Some(runner), planned_ram, load_time);
     }
 
-    pub fn note_slot_time(&self, slot_time: Duration) {
-        self.is_quick.store(slot_time < HORIZON, Relaxed);
+    pub fn set_quick(&self, is_quick: bool) {
+        self.is_quick.store(is_quick, Relaxed);
     }
 
     /// Call it with the model's turn for management, or when its jobs are to be put back.

@@ -153,7 +153,8 @@ impl Runner {
     /// An idle runner is not pinged, so that idle models cost nothing.
     async fn until_hung(&self) {
         loop {
-            if self.jobs.lock().unwrap().is_empty() && self.silent_pings.load(Relaxed) == 0 {
+            let is_idle = self.ready.get().is_some() && self.jobs.lock().unwrap().is_empty();
+            if is_idle && self.silent_pings.load(Relaxed) == 0 {
                 self.has_jobs.notified().await;
             }
             if self.silent_pings.fetch_add(1, Relaxed) == UNANSWERED_PINGS {

@@ -152,16 +152,18 @@ impl Runner {
 
     /// An idle runner is not pinged, so that idle models cost nothing.
     async fn until_hung(&self) {
+        let is_idle = || {
+            self.ready.get().is_some() && self.jobs.lock().unwrap().is_empty() && self.silent_pings.load(Relaxed) == 0
+        };
         loop {
-            let is_idle = self.ready.get().is_some() && self.jobs.lock().unwrap().is_empty();
-            if is_idle && self.silent_pings.load(Relaxed) == 0 {
+            tokio::time::sleep(HEARTBEAT).await;
+            if is_idle() {
                 self.has_jobs.notified().await;
-            }
-            if self.silent_pings.fetch_add(1, Relaxed) == UNANSWERED_PINGS {
+            } else if self.silent_pings.fetch_add(1, Relaxed) < UNANSWERED_PINGS {
+                self.order(ToRunner::Ping, Bytes::new());
+            } else {
                 return;
             }
-            self.order(ToRunner::Ping, Bytes::new());
-            tokio::time::sleep(HEARTBEAT).await;
         }
     }
 

@@ -1,0 +1,146 @@
+"""Exports a Hugging Face model to a folder that `ortyard model add` takes, and checks it against PyTorch.
+
+A sequence classifier gets the output `logits`; any other model is exported as its bare encoder, with
+`last_hidden_state`. Needs `torch`, `transformers`, `onnx`, `onnxruntime` and `huggingface_hub`.
+"""
+
+import argparse
+import inspect
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import save_file
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
+RECIPE = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+TOLERANCE = 1e-3
+
+
+class Graph(torch.nn.Module):  # type: ignore[misc, unused-ignore]
+    """Names the inputs, because models differ in the order of their arguments."""
+
+    def __init__(self, model: Any, inputs: list[str], output: str) -> None:
+        super().__init__()
+        self.model, self.inputs, self.output = model, inputs, output
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.model(**dict(zip(self.inputs, tensors, strict=True)), return_dict=True)[self.output]
+
+
+def fetch(source: str, *patterns: str) -> Path:
+    """A folder that has those of the source's files that match."""
+    return Path(source if Path(source).is_dir() else snapshot_download(source, allow_patterns=list(patterns)))
+
+
+def copy_recipe(source: str, folder: Path) -> None:
+    files = fetch(source, *RECIPE)
+    for name in RECIPE:
+        if (files / name).exists():
+            shutil.copyfile(files / name, folder / name)
+    listed = folder / "modules.json"
+    modules = json.loads(listed.read_bytes()) if listed.exists() else [{"path": "1_Pooling", "type": "Pooling"}]
+    for module in modules:
+        path, target = module["path"], (folder / module["path"]).resolve()
+        if not target.is_relative_to(folder):
+            sys.exit(f"the module {path} is outside {source}")
+        if target == folder:
+            continue
+        origin = fetch(source, f"{path}/*") / path
+        if origin.is_dir():
+            shutil.copytree(origin, target, copy_function=shutil.copyfile)
+        if module["type"].endswith("Dense"):
+            weights, pickled = target / "model.safetensors", target / "pytorch_model.bin"
+            if pickled.exists() and not weights.exists():
+                tensors = torch.load(pickled, map_location="cpu", weights_only=True)
+                save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, weights)
+            pickled.unlink(missing_ok=True)
+            if not (weights.exists() and (target / "config.json").exists()):
+                sys.exit(f"the dense layer {path} of {source} lacks its config.json or its weights")
+
+
+def check(graph: Graph, tokenizer: Any, file: Path) -> float:
+    """The largest difference. Tracing can freeze a shape or drop a mask, so this batch varies both."""
+    # Imported late: before torch, it can load a libstdc++ that is too old for torch.
+    import onnxruntime
+
+    texts = ["Hi", "Why does the graph have to give the same answer for each length of text?", "Où ça ? 東京"]
+    batch = tokenizer(texts, ["Yes", "Because batches differ.", "Ici."], padding=True, return_tensors="pt")
+    with torch.no_grad():
+        expected = graph(*(batch[name] for name in graph.inputs))
+    session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
+    actual = torch.from_numpy(session.run([graph.output], {name: batch[name].numpy() for name in graph.inputs})[0])
+    if actual.shape != expected.shape:
+        sys.exit(f"the graph gives the shape {list(actual.shape)}, and PyTorch {list(expected.shape)}")
+    difference = float((actual - expected).abs().max())
+    if not difference <= TOLERANCE:
+        sys.exit(f"the graph differs from PyTorch by {difference:.1e}, which is more than {TOLERANCE}")
+    return difference
+
+
+def export(source: str, folder: Path) -> float:
+    copy_recipe(source, folder)
+    config = json.loads((fetch(source, "config.json") / "config.json").read_bytes())
+    classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
+    model, loading = (AutoModelForSequenceClassification if classifier else AutoModel).from_pretrained(
+        source, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
+    )
+    # Missing weights are filled at random, which the check against PyTorch would not notice.
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith(("pooler.", "decoder."))):
+        sys.exit(f"{source} lacks {len(missing)} weights, such as {missing[0]}")
+    if classifier:
+        config["id2label"] = model.config.id2label
+    elif hasattr(model, "decoder"):
+        model = model.get_encoder()
+    model.config.use_cache = False
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.save_pretrained(folder)
+    if not (folder / "tokenizer.json").exists():
+        sys.exit(f"the tokenizer of {source} cannot be written as a tokenizer.json")
+
+    batch = tokenizer(["A short one.", "And one that is a little longer."], padding=True, return_tensors="pt")
+    inputs = [name for name in INPUTS if name in batch and name in inspect.signature(model.forward).parameters]
+    graph = Graph(model, inputs, "logits" if classifier else "last_hidden_state").eval()
+    axes = {0: "batch", 1: "tokens"}
+    torch.onnx.export(
+        graph,
+        tuple(batch[name] for name in inputs),
+        str(folder / "model.onnx"),
+        input_names=inputs,
+        output_names=[graph.output],
+        dynamic_axes=dict.fromkeys(inputs, axes) | {graph.output: {0: "batch"} if classifier else axes},
+        opset_version=17,
+        dynamo=False,
+    )
+    return check(graph, tokenizer, folder / "model.onnx")
+
+
+def main() -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", help="a Hugging Face name or a folder")
+    parser.add_argument("folder", type=Path, help="a new or empty folder")
+    arguments = parser.parse_args()
+    folder = arguments.folder.resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        sys.exit(f"{folder} is not an empty folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    # A failed export must not leave a model that could be added.
+    with tempfile.TemporaryDirectory(dir=folder) as draft:
+        difference = export(arguments.source, Path(draft))
+        for path in list(Path(draft).iterdir()):
+            path.rename(folder / path.name)
+    print(f"exported {arguments.source} to {folder}; it differs from PyTorch by at most {difference:.1e}")
+
+
+if __name__ == "__main__":
+    main()

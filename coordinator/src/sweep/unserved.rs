@@ -16,7 +16,7 @@ use crate::scan::Scan;
 const PULL_BYTES: usize = 32 * MIB;
 
 pub async fn settle_ended(state: &State, stream: &str, consumer: &str) -> Result<(), Failure> {
-    settle(state, stream, consumer).await.map_err(|error| Failure::unavailable("tidy a queue", error))
+    settle(state, stream, consumer).await.map_err(|error| Failure::unavailable("pull the ended jobs", error))
 }
 
 async fn settle(state: &State, stream: &str, consumer: &str) -> anyhow::Result<()> {

@@ -1,10 +1,11 @@
 //! The jobs of a chaos run, and what must be true of their results.
 
-use std::collections::{HashMap, HashSet};
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use ortyard_shared::job_store::JobStore;
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::{JobResult, State};
@@ -53,6 +54,8 @@ pub struct Load<'a> {
     cluster: &'a Cluster,
     factors: HashMap<String, f64>,
     vectors: Vec<Vec<f64>>,
+    /// The numbers of the jobs that have no result yet.
+    open: RefCell<BTreeSet<u64>>,
 }
 
 fn id(number: u64) -> JobId {
@@ -77,21 +80,18 @@ fn output(result: &JobResult) -> Value {
 
 /// The client gives up after a minute of faults, which a caller who must not lose a job would not.
 async fn insist<T>(request: impl AsyncFn() -> Result<T, Failure>) -> T {
-    soon(async {
-        loop {
-            match request().await {
-                Ok(answer) => return answer,
-                Err(failure) => assert!(failure.retryable, "{failure:?}"),
-            }
-            sleep(Duration::from_millis(100)).await;
+    loop {
+        match request().await {
+            Ok(answer) => return answer,
+            Err(failure) => assert!(failure.retryable, "{failure:?}"),
         }
-    })
-    .await
+        sleep(Duration::from_millis(100)).await;
+    }
 }
 
 impl<'a> Load<'a> {
     pub async fn prepare(cluster: &'a Cluster) -> Self {
-        let mut load = Self { cluster, factors: HashMap::new(), vectors: Vec::new() };
+        let mut load = Self { cluster, factors: HashMap::new(), vectors: Vec::new(), open: RefCell::default() };
         for factor in FACTORS {
             let digest = load.swap_to(factor).await.json()["digest"].as_str().unwrap().to_owned();
             load.factors.insert(digest, factor.into());
@@ -120,7 +120,9 @@ impl<'a> Load<'a> {
                 .unwrap_or(Kind::Times);
             let cancels = random.random_ratio(1, if kind == Kind::Times { 50 } else { 5 });
             let cancel_after = cancels.then(|| Duration::from_millis(random.random_range(0..300)));
+            self.open.borrow_mut().insert(number);
             self.follow(number, kind, number.is_multiple_of(21), cancel_after)
+                .inspect(move |_| _ = self.open.borrow_mut().remove(&number))
         };
         let on_time = async |number| {
             sleep_until(began + duration.mul_f64(number as f64 / all as f64)).await;
@@ -162,6 +164,20 @@ impl<'a> Load<'a> {
         };
         let (after_cancel, result) = tokio::join!(cancel, insist(async || client.wait(&id).await));
         Ending { number, kind, is_run, after_cancel, result, chunks: Vec::new() }
+    }
+
+    /// What there is to see of a run that does not end.
+    pub async fn describe_open_jobs(&self) -> String {
+        let (client, open) = (&self.cluster.client, self.open.borrow().clone());
+        let mut lines =
+            vec![format!("{} jobs are open\n{:?}\n{:?}", open.len(), client.status().await, client.workers().await)];
+        let lanes = client.connection().jetstream.get_stream_no_info("ortyard-jobs").await.unwrap().consumers();
+        lines.extend(lanes.map(|lane| format!("{lane:?}")).collect::<Vec<_>>().await);
+        for number in open.into_iter().take(20) {
+            let stored = JobStore::start(client.connection()).job(&id(number)).await.map(|job| Some(job?.0));
+            lines.push(format!("{number}: {:?} {stored:?}", client.job(&id(number)).await));
+        }
+        lines.join("\n")
     }
 
     pub async fn check(&self, endings: &[Ending]) {

@@ -118,7 +118,7 @@ async def fsync() -> None:
         syncing: dict[str, set[str]] = {}
         synced: set[str] = set()
         receipts: set[str] = set()
-        for line in trace.read_text().splitlines():
+        for line in re.sub(r'", iov_len=\d+\}, \{iov_base="', "", trace.read_text()).splitlines():
             thread, jobs = line.split()[0], set(re.findall(r"traced-\d{3}", line))
             block = re.search(r"(\w+)\(\d+<([^>]*/ortyard-jobs/msgs/\d+\.blk)>", line)
             if block and block[1].endswith("sync"):

@@ -67,6 +67,7 @@ async fn serve(
         input_check,
         room: settings.store.room(Some(settings.data)),
         retention: settings.store.retention(),
+        cache: settings.store.cache(),
     };
     let coordinator = another_thread()?.spawn(Coordinator::start(coordinator));
     let (coordinator, client) = tokio::try_join!(async { coordinator.await? }, Client::connect(&connect))?;

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ortyard_shared::blobs::{BlobRef, check_size};
+use ortyard_shared::cache::CacheKey;
 use ortyard_shared::capability::Input;
 use ortyard_shared::clock::Timestamp;
 use ortyard_shared::failure::quoted;
+use ortyard_shared::group::GROUP_TOKEN;
 use ortyard_shared::job::{Job, JobSpec};
 use ortyard_shared::lane::{Lane, Placement, Way};
 use ortyard_shared::limits::DEFAULT_DEADLINE;
@@ -15,6 +17,7 @@ use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::{Code, Failure, JobId};
 
 use crate::State;
+use crate::cache::Found;
 use crate::models::Model;
 
 /// Larger inputs are checked on another thread, so that other requests do not wait.
@@ -23,6 +26,9 @@ const QUICK_CHECK_BYTES: usize = 64 << 10;
 pub struct Admitted {
     pub lane: Lane,
     pub job: Job,
+    /// `None` if the cache is not for this job.
+    pub key: Option<CacheKey>,
+    pub found: Found,
     /// The input was moved to an object that only this job knows of.
     spilled: bool,
 }
@@ -46,35 +52,16 @@ pub async fn admit(
         let message = format!("the model `{name}` is now {digest}, not {wanted}; leave out Ortyard-Digest to use it");
         model = former.ok_or_else(|| Failure::new(Code::DigestMismatch, message))?;
     }
-    let record = &model.record;
-    let mut blob = match &options.input {
-        Some(name) => Some(Box::pin(find_input(state, name, &body)).await?),
-        None => check(&model, &options, &body).await.map(|()| None)?,
-    };
-    let trace_id = options.trace_id();
-    let placement = Placement { flavour: options.flavour.unwrap_or_default(), pool: options.pool };
-    if way == Way::Run {
-        state.workers.require(&placement).await?;
-    }
+    let (record, trace_id) = (&model.record, options.trace_id());
     let lane = Lane {
         way,
-        capability: model.capability.clone(),
+        capability: if options.parts.is_some() { GROUP_TOKEN.parse()? } else { model.capability.clone() },
         model: record.name.clone(),
         digest: record.digest.clone(),
         priority: options.priority.unwrap_or_default(),
-        placement,
+        placement: Placement { flavour: options.flavour.unwrap_or_default(), pool: options.pool },
     };
-    if way == Way::Run
-        && let Some(overrun) = state.workers.why_all_rest(&lane).filter(|why| why.code == Code::Busy)
-    {
-        return Err(overrun);
-    }
-    // The request fitted a message, but would not with what is put around it.
-    let spilled = body.len() > state.farm.inline_limit();
-    if spilled {
-        blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(&mut body))).await?);
-    }
-    let spec = JobSpec {
+    let mut spec = JobSpec {
         id: options.id.filter(|_| way == Way::Submit).unwrap_or_else(JobId::generate),
         revision: record.revision.clone(),
         trace_id,
@@ -83,10 +70,34 @@ pub async fn admit(
         timeout_ms: options.timeout.map(|span| span.0.as_millis() as u64),
         content_type: options.content_type,
         accept: options.accept,
-        chunks: way == Way::Submit || options.stream == Some(Switch::On),
-        blob,
+        chunks: options.stream.map_or(way == Way::Submit, |stream| stream == Switch::On),
+        blob: None,
+        cache_key: None,
+        twin: None,
     };
-    Ok(Admitted { lane, job: Job { spec, body }, spilled })
+    if let Some(name) = &options.input {
+        spec.blob = Some(Box::pin(find_input(state, name, &body)).await?);
+    }
+    let uses_cache = options.cache != Some(Switch::Off) && !lane.is_of_groups() && state.cache.is_for(&lane.digest);
+    let key = uses_cache.then(|| CacheKey::of(&lane, &spec, &body));
+    let found = match key {
+        Some(key) => state.cache.find(state, key).await,
+        None => Found::Nothing,
+    };
+    let is_answered = matches!(found, Found::Output(_));
+    if !is_answered && spec.blob.is_none() && !lane.is_of_groups() {
+        check(&model, &spec, &body).await?;
+    }
+    if way == Way::Run && !is_answered {
+        state.workers.require(&lane.placement).await?;
+        state.workers.why_all_rest(&lane).filter(|why| why.code == Code::Busy).map_or(Ok(()), Err)?;
+    }
+    // The request fitted a message, but would not with what is put around it.
+    let spilled = body.len() > state.farm.inline_limit() && !(way == Way::Run && is_answered);
+    if spilled {
+        spec.blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(&mut body))).await?);
+    }
+    Ok(Admitted { lane, job: Job { spec, body }, key, found, spilled })
 }
 
 impl Admitted {
@@ -100,15 +111,15 @@ impl Admitted {
     }
 }
 
-async fn check(model: &Arc<Model>, options: &Options, body: &Bytes) -> Result<(), Failure> {
-    fn check_now(model: &Model, options: &Options, body: &[u8]) -> Result<(), Failure> {
-        (model.check)(Input { body, content_type: options.content_type.as_deref(), accept: options.accept.as_deref() })
+async fn check(model: &Arc<Model>, spec: &JobSpec, body: &Bytes) -> Result<(), Failure> {
+    fn check_now(model: &Model, spec: &JobSpec, body: &[u8]) -> Result<(), Failure> {
+        (model.check)(Input { body, content_type: spec.content_type.as_deref(), accept: spec.accept.as_deref() })
     }
     if body.len() <= QUICK_CHECK_BYTES {
-        return check_now(model, options, body);
+        return check_now(model, spec, body);
     }
-    let (model, options, body) = (model.clone(), options.clone(), body.clone());
-    let checked = tokio::task::spawn_blocking(move || check_now(&model, &options, &body)).await;
+    let (model, spec, body) = (model.clone(), spec.clone(), body.clone());
+    let checked = tokio::task::spawn_blocking(move || check_now(&model, &spec, &body)).await;
     checked.map_err(|error| Failure::unavailable("check the input", error))?
 }
 

@@ -81,7 +81,8 @@ impl Lanes {
     }
 
     async fn create_consumer(&self, lane: &Lane) -> Result<Arc<Announcement>, Failure> {
-        let consumer = format!("{}_{}_{}_{}", lane.way, lane.model, lane.digest.short(), lane.token());
+        let kind = if lane.is_of_groups() { "~groups" } else { "" };
+        let consumer = format!("{}_{}_{}_{}{kind}", lane.way, lane.model, lane.digest.short(), lane.token());
         let config = pull::Config {
             durable_name: Some(consumer.clone()),
             filter_subject: lane.subject(&self.farm.names, "*"),
@@ -122,7 +123,7 @@ impl Lanes {
 
     pub fn announce(&self, announcement: &Announcement) {
         let mut waiting = self.to_announce.lock().unwrap();
-        if !waiting.contains(announcement) {
+        if !waiting.contains(announcement) && !announcement.lane.is_of_groups() {
             waiting.insert(announcement.clone());
             self.announce_now.notify_one();
         }

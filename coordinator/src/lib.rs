@@ -4,6 +4,7 @@
 mod admission;
 mod bundler;
 
+mod cache;
 mod http;
 mod lanes;
 mod models;
@@ -30,6 +31,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use cache::CacheSettings;
 pub use room::RoomSettings;
 pub use sweep::Retention;
 
@@ -41,6 +43,7 @@ pub struct CoordinatorSettings {
     pub input_check: InputCheckFactory,
     pub room: RoomSettings,
     pub retention: Retention,
+    pub cache: CacheSettings,
 }
 
 /// What every request can reach.
@@ -50,6 +53,7 @@ struct State {
     /// Only for what callers send. async-nats drops its connection at a malformed header, and that
     /// must not cost reports or replies.
     front_door: Connection,
+    cache: cache::Cache,
     jobs: JobStore,
     lanes: lanes::Lanes,
     models: models::Models,
@@ -83,6 +87,7 @@ impl Coordinator {
         let (runs, to_bundle) = runs::Runs::new();
         let state = Arc::new(State {
             id: Name::unique("coordinator"),
+            cache: cache::Cache::new(&farm, settings.cache),
             jobs: JobStore::start(&farm),
             lanes: lanes::Lanes::open(&farm, replicas).await?,
             models: models::Models::new(&farm, settings.input_check),
@@ -106,6 +111,7 @@ impl Coordinator {
         chores.spawn(workers::follow_adverts(state.clone()).await?);
         chores.spawn(runs::follow_reports(state.clone()).await?);
         chores.spawn(service::answer_discovery(state.clone()).await?);
+        chores.spawn(cache::control::serve(state.clone()).await?);
         if let Some(port) = settings.http_port {
             chores.spawn(http::serve(state.clone(), port).await?);
         }

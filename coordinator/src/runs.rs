@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use ortyard_shared::bundle::{self, News, Report};
+use ortyard_shared::cache::{Reusable, Reuse};
 use ortyard_shared::caller::Caller;
 use ortyard_shared::history::History;
 use ortyard_shared::job::Job;
@@ -17,13 +18,14 @@ use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Code, Failure, JobId};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use crate::State;
 use crate::admission::{Admitted, admit};
 use crate::bundler::Paces;
-
+use crate::cache::{Flight, Found};
 use crate::lanes::Receipt;
 use crate::workers::no_worker;
 
@@ -71,12 +73,13 @@ pub async fn run(
     options: Options,
     body: Bytes,
 ) -> Result<Bytes, Failure> {
+    if options.parts.is_some() {
+        return Err(Failure::invalid("a group is stored; use submit, not run"));
+    }
     let (heartbeats, next_chunk) =
         (options.heartbeat == Some(Switch::On), options.after.unwrap_or(0).saturating_add(1));
     let admitted = admit(state, Way::Run, model, options, body).await?;
     let Admitted { lane, job: Job { spec, .. }, .. } = &admitted;
-    let (events, receiver) = mpsc::unbounded_channel();
-    state.runs.waiting.lock().unwrap().insert(spec.id.clone(), Waiting { events, receipt: None });
     let mut run = Run {
         state,
         caller,
@@ -90,8 +93,7 @@ pub async fn run(
         unserved_since: None,
     };
     let span = tracing::debug_span!("run", job = %spec.id, model = %lane.model, trace_id = spec.trace_id);
-    let outcome = run.follow(receiver).instrument(span).await;
-    state.runs.waiting.lock().unwrap().remove(&spec.id);
+    let outcome = run.answer().instrument(span).await;
     admitted.discard(state).await;
     match outcome {
         Err(failure) if failure.code == Code::DeadlineExceeded => {
@@ -115,38 +117,87 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    async fn follow(&mut self, mut events: UnboundedReceiver<Result<Report, Failure>>) -> Result<Bytes, Failure> {
+    /// From the cache, from an identical job, or from a worker.
+    async fn answer(&mut self) -> Result<Bytes, Failure> {
+        let (State { cache, runs, .. }, Admitted { lane, job, key, found, .. }) = (self.state, self.admitted);
+        if let Found::Output(output) = found {
+            return Ok(self.reuse(output).await);
+        }
+        let mut flight = key.map(|key| cache.flights.join(key, lane.priority));
+        if let Some(Flight::Later(first)) = &mut flight
+            && let Some(output) = Box::pin(self.wait_for(first)).await?
+        {
+            return Ok(self.reuse(&output).await);
+        }
+        let (events, receiver) = mpsc::unbounded_channel();
+        runs.waiting.lock().unwrap().insert(job.spec.id.clone(), Waiting { events, receipt: None });
+        let outcome = self.follow(receiver).await;
+        runs.waiting.lock().unwrap().remove(&job.spec.id);
+        let (reply, reuse) = outcome?;
+        if let Some((key, output)) = key.and_then(|key| Some((key, reuse.output_in(&reply)?))) {
+            if let Some(Flight::First(lead)) = &mut flight {
+                lead.output = Some(output.clone());
+            }
+            cache.keep(key, output).await;
+        } else if key.is_some() && reuse == Reuse::Never {
+            cache.note_random(&lane.digest);
+        }
+        Ok(reply)
+    }
+
+    async fn reuse(&self, output: &Reusable) -> Bytes {
+        let Admitted { lane, job, .. } = self.admitted;
+        if job.spec.chunks {
+            Box::pin(self.caller.chunks_of(&output.json, self.next_chunk - 1)).await;
+        }
+        output.result_for(lane, &job.spec).1
+    }
+
+    async fn wait_for(&mut self, first: &mut oneshot::Receiver<Reusable>) -> Result<Option<Reusable>, Failure> {
+        self.state.cache.count_joined();
+        loop {
+            match tokio::time::timeout(HEARTBEAT.min(self.admitted.job.spec.time_left()), &mut *first).await {
+                Ok(output) => return Ok(output.ok()),
+                Err(_) => self.look_after().await?,
+            }
+        }
+    }
+
+    async fn follow(
+        &mut self,
+        mut events: UnboundedReceiver<Result<Report, Failure>>,
+    ) -> Result<(Bytes, Reuse), Failure> {
         let Admitted { lane, job, .. } = self.admitted;
         self.queue().await?;
         let mut tick = pin!(sleep(HEARTBEAT.min(job.spec.time_left())));
         loop {
             tokio::select! {
-                biased;
-                Some(event) = events.recv() => match event {
-                    Ok(Report { news: News::Finished { slot_time }, reply, .. }) => {
-                        self.state.runs.paces.record(&lane.digest, slot_time);
-                        return Ok(reply);
-                    }
-                    // A job that is run again repeats its chunks.
-                    Ok(Report { news: News::Chunk { seq }, reply, .. }) => if seq == self.next_chunk {
-                        self.next_chunk += 1;
-                        self.caller.chunk(seq, reply).await;
-                    },
-                    Ok(Report { news: News::PutBack { history, pause }, .. }) => {
-                        self.history = history;
-                        sleep(pause.min(HEARTBEAT).min(job.spec.time_left())).await;
-                        self.queue().await?;
-                    }
-                    Err(failure) => {
-                        self.pause_after(failure).await?;
-                        self.queue().await?;
-                    }
-                },
-                () = &mut tick => {
-                    Box::pin(self.look_after()).await?;
-                    tick.as_mut().reset(Instant::now() + HEARTBEAT.min(job.spec.time_left()));
-                }
+                            biased;
+                            Some(event) = events.recv() => match event {
+                                Ok(Report { news: News::Finished { slot_time, reuse }, reply, .. }) => {
+                                    self.state.runs.paces.record(&lane.digest, slot_time);
+                                    return Ok((reply, reuse));
             }
+                                // A job that is run again repeats its chunks.
+                                Ok(Report { news: News::Chunk { seq }, reply, .. }) => if seq == self.next_chunk {
+                                    self.next_chunk += 1;
+                                    self.caller.chunk(seq, reply).await;
+                                },
+                                Ok(Report { news: News::PutBack { history, pause }, .. }) => {
+                                    self.history = history;
+                                    sleep(pause.min(HEARTBEAT).min(job.spec.time_left())).await;
+                                    self.queue().await?;
+                                }
+                                Err(failure) => {
+                                    self.pause_after(failure).await?;
+                                    self.queue().await?;
+                                }
+                            },
+                            () = &mut tick => {
+                                Box::pin(self.look_after()).await?;
+                                tick.as_mut().reset(Instant::now() + HEARTBEAT.min(job.spec.time_left()));
+                            }
+                        }
         }
     }
 

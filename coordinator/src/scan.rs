@@ -67,8 +67,30 @@ impl Scan {
         filter: &str,
         sequences: RangeInclusive<u64>,
     ) -> Result<Self, Failure> {
+        let start = DeliverPolicy::ByStartSequence { start_sequence: *sequences.start() };
+        Self::between(farm, stream, filter, start, *sequences.end()).await
+    }
+
+    pub async fn since(farm: &Connection, stream: &str, filter: &str, time: Timestamp) -> Result<Self, Failure> {
+        Self::between(
+            farm,
+            stream,
+            filter,
+            DeliverPolicy::ByStartTime { start_time: SystemTime::from(time).into() },
+            u64::MAX,
+        )
+        .await
+    }
+
+    async fn between(
+        farm: &Connection,
+        stream: &str,
+        filter: &str,
+        start: DeliverPolicy,
+        last: u64,
+    ) -> Result<Self, Failure> {
         let config = pull::Config {
-            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: *sequences.start() },
+            deliver_policy: start,
             filter_subject: filter.to_owned(),
             ack_policy: AckPolicy::None,
             headers_only: true,
@@ -93,7 +115,7 @@ impl Scan {
             }
         };
         let is_over = consumer.cached_info().num_pending == 0;
-        Ok(Self { farm: farm.clone(), consumer, last: *sequences.end(), read: 0, page: *PAGES.start(), is_over })
+        Ok(Self { farm: farm.clone(), consumer, last, read: 0, page: *PAGES.start(), is_over })
     }
 
     pub async fn next_page(&mut self) -> Result<Option<Vec<Entry>>, Failure> {

@@ -18,7 +18,7 @@ async fn gather(state: &State) -> anyhow::Result<Status> {
     let workers = state.workers.list().await;
     let mut queues = Vec::new();
     for way in [Way::Run, Way::Submit] {
-        for (lane, info) in state.lanes.with_work(way).await? {
+        for (lane, info) in state.lanes.with_work(way).await?.into_iter().filter(|(lane, _)| !lane.is_of_groups()) {
             let oldest_age_s = oldest_waiting(state, &info).await.map(|stored| stored.elapsed().as_secs_f64());
             queues.push(QueueStatus {
                 lane,

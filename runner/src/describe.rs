@@ -23,8 +23,20 @@ pub struct Wishes {
     pub capability: Option<Name>,
     pub pooling: Option<Pooling>,
     pub max_tokens: Option<usize>,
+    pub query_prefix: Option<String>,
+    pub passage_prefix: Option<String>,
     pub batch_rows: bool,
     pub allow_tf32: bool,
+}
+
+impl Wishes {
+    pub(crate) fn check_not_for_embed(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.pooling.is_none() && self.query_prefix.is_none() && self.passage_prefix.is_none(),
+            "--pooling and the prefixes are for `embed` models and this is not one; --capability embed says what it lacks"
+        );
+        Ok(())
+    }
 }
 
 /// A model that is being added. Its methods are the steps of [`describe`], and read no weights.
@@ -113,7 +125,9 @@ fn choose_graph(source: &dyn ModelSource, wishes: &Wishes) -> anyhow::Result<Str
     };
     match (chosen, &wishes.file) {
         (Some(graph), _) => Ok(graph),
-        (None, _) if graphs.is_empty() => bail!("{source} has no .onnx file; export the model to ONNX first"),
+        (None, _) if graphs.is_empty() => bail!(
+            "{source} has no .onnx file; export it with `python tools/export.py {source} FOLDER` from ortyard's source, and add FOLDER"
+        ),
         (None, Some(file)) => bail!("{source} has no graph {}; it has {}", quoted(file), graphs.join(", ")),
         (None, None) => bail!("{source} has several graphs; choose one with --file: {}", graphs.join(", ")),
     }

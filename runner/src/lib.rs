@@ -20,30 +20,31 @@ use crate::engine::Link;
 pub fn serve() -> anyhow::Result<()> {
     let mut link = Link::to_parent()?;
     let (mut engine, first) = (None, link.orders.next()?);
+    let version = |library| device::library_version(library).map(|version| Ready { version, ..Ready::default() });
     let answer = || {
-        Ok(match first {
-            Some((ToRunner::Inspect(library), _)) => device::library_version(&library),
+        Ok(match &first {
+            Some((ToRunner::Inspect(library), _)) => version(library),
             Some((ToRunner::Trial(runtime), _)) => {
-                device::library_version(&runtime.library).and_then(|version| trial::run(&runtime).map(|()| version))
+                version(&runtime.library).and_then(|ready| trial::run(runtime).map(|()| ready))
             }
             Some((ToRunner::Load(order), manifest)) => {
                 // Started as /proc/self/exe, it would be listed as `exe`.
                 #[cfg(target_os = "linux")]
                 let _ = std::fs::write("/proc/self/comm", "ortyard-runner");
-                let manifest: Manifest = serde_json::from_slice(&manifest)?;
+                let manifest: Manifest = serde_json::from_slice(manifest)?;
                 let _span = tracing::debug_span!("load", capability = %manifest.capability).entered();
-                capability::find(&manifest.capability).and_then(|capability| {
-                    engine = Some(capability.load(&manifest, &order)?);
-                    device::library_version(&order.runtime.library)
+                let loaded =
+                    capability::find(&manifest.capability).and_then(|capability| capability.load(&manifest, order));
+                loaded.map(|loaded| {
+                    engine = Some(loaded.serve);
+                    loaded.ready
                 })
             }
             _ => bail!("a runner is started by a worker"),
         })
     };
-    let version = link.outbox.with_heartbeat(answer)?;
-    let (runs_on_cpu, divisible) =
-        engine.as_ref().map(|loaded| (loaded.runs_on_cpu, loaded.divisible)).unwrap_or_default();
-    link.outbox.send(&FromRunner::Loaded(version.map(|version| Ready { version, runs_on_cpu, divisible })), &[]);
+    let ready = link.outbox.with_heartbeat(answer)?;
+    link.outbox.send(&FromRunner::Loaded(ready), &[]);
     link.outbox.flush();
-    engine.map_or_else(|| engine::exit_now(0), |loaded| (loaded.serve)(link))
+    engine.map_or_else(|| engine::exit_now(0), |serve| serve(link))
 }

@@ -6,12 +6,13 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use crate::cache::Reuse;
 use crate::history::History;
 use crate::job::Job;
 use crate::{JobId, Name};
 
 /// The first byte of every bundle. The encoding is not self-describing: raise this with any
-/// change to the types below, or to those in them.
+/// change to the types below, to those in them, or to a cache's entries.
 const FORMAT: u8 = 2;
 
 /// Bundles stop growing at this size, far below the smallest usual message limit.
@@ -39,6 +40,7 @@ pub enum News {
     },
     Finished {
         slot_time: Duration,
+        reuse: Reuse,
     },
     /// Queue the job again after a pause.
     PutBack {

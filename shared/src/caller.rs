@@ -35,6 +35,13 @@ impl Caller<'_> {
         self.send(Some(header(SEQ_HEADER, seq.to_string())), body).await;
     }
 
+    /// Sends the chunks after number `after` that a job would have made, had it not been given its `output`.
+    pub async fn chunks_of(&self, output: &[u8], after: u32) {
+        for (chunk, seq) in crate::capability::text::chunks_of(output).into_iter().zip(1..).skip(after as usize) {
+            self.chunk(seq, chunk.into()).await;
+        }
+    }
+
     pub async fn heartbeat(&self) {
         self.send(Some(header(HEARTBEAT_HEADER, "true".to_owned())), Bytes::new()).await;
     }

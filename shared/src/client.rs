@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::advert::{Advert, WorkerList};
 use crate::blobs::{Bucket, check_size};
+use crate::cache::CacheStats;
 use crate::caller::json;
 use crate::connection::{ConnectSettings, Connection};
 use crate::failure::quoted;
@@ -25,6 +26,9 @@ use crate::{Code, Failure, JobId, Name};
 
 /// A coordinator that says nothing for this long is taken to be gone.
 const SILENCE: Duration = Duration::from_secs(15);
+/// A group is deleted a part at a time.
+const DELETE_WAIT: Duration = Duration::from_secs(600);
+const STRAGGLERS: Duration = Duration::from_millis(250);
 const WAIT_STEP: Duration = Duration::from_secs(5);
 /// How long retryable failures are retried.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -167,7 +171,7 @@ impl Client {
 
     /// Removes a finished job with all that is stored for it, and returns the state that it had.
     pub async fn delete(&self, id: &JobId) -> Result<JobResult, Failure> {
-        accepted(&self.request(&format!("job.delete.{id}"), Bytes::new(), &Options::default(), SILENCE).await?)
+        accepted(&self.request(&format!("job.delete.{id}"), Bytes::new(), &Options::default(), DELETE_WAIT).await?)
     }
 
     pub async fn list(&self, query: &JobQuery) -> Result<JobPage, Failure> {
@@ -237,6 +241,23 @@ impl Client {
 
     pub async fn status(&self) -> Result<Status, Failure> {
         self.query("status").await
+    }
+
+    /// Sends `cache.<verb>`, and gathers the answers of all coordinators.
+    pub async fn cache(&self, verb: &str) -> Result<Vec<CacheStats>, Failure> {
+        let (nats, inbox) = (&self.farm.nats, self.farm.nats.new_inbox());
+        let mut replies =
+            nats.subscribe(inbox.clone()).await.map_err(|error| Failure::unavailable("subscribe", error))?;
+        let sent = nats.publish_with_reply(self.farm.names.request(format!("cache.{verb}")), inbox, Bytes::new()).await;
+        sent.map_err(|error| Failure::unavailable("reach a coordinator", error))?;
+        let mut answers = Vec::new();
+        while let Ok(Some(reply)) =
+            tokio::time::timeout(if answers.is_empty() { SILENCE } else { STRAGGLERS }, replies.next()).await
+            && reply.status != Some(StatusCode::NO_RESPONDERS)
+        {
+            answers.push(parsed(&reply.payload)?);
+        }
+        if answers.is_empty() { Err(no_coordinator()) } else { Ok(answers) }
     }
 
     /// One plain request to `<prefix>.<rest>`, with no retry.

@@ -17,6 +17,10 @@ impl Timestamp {
         Self(self.0.saturating_add(duration.as_micros() as u64))
     }
 
+    pub fn minus(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(duration.as_micros() as u64))
+    }
+
     pub fn elapsed(self) -> Duration {
         Self::now().since(self)
     }
@@ -33,9 +37,15 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
+impl From<Timestamp> for SystemTime {
+    fn from(time: Timestamp) -> Self {
+        UNIX_EPOCH + Duration::from_micros(time.0)
+    }
+}
+
 impl std::fmt::Display for Timestamp {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_micros(self.0)).fmt(f)
+        humantime::format_rfc3339_seconds((*self).into()).fmt(f)
     }
 }
 

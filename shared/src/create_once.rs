@@ -39,7 +39,8 @@ pub struct Record {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Written {
-    Created,
+    /// With its sequence in the stream.
+    Created(u64),
     /// By a rival, or by an earlier try of this write whose confirmation was lost.
     AlreadyThere,
 }
@@ -86,7 +87,14 @@ async fn write_together(farm: &Connection, writes: Vec<Write>) {
         writes.into_iter().partition(|write| guards.insert(write.record.guard.clone()));
     if batch.len() >= MIN_BATCH {
         match write_batch(farm, &batch).await {
-            Ok(()) => batch.drain(..).for_each(|write| drop(write.done.send(Ok(Written::Created)))),
+            // Nothing comes between the records of a batch.
+            Ok(last) => {
+                let sequences = last + 1 - batch.len() as u64..;
+                batch
+                    .drain(..)
+                    .zip(sequences)
+                    .for_each(|(write, sequence)| drop(write.done.send(Ok(Written::Created(sequence)))));
+            }
             // One conflict rejects the whole batch.
             Err(error) => tracing::debug!(%error, records = batch.len(), "batch rejected; writing singly"),
         }
@@ -105,7 +113,7 @@ async fn write_alone(farm: &Connection, record: &Record) -> Result<Written, Fail
     loop {
         tries += 1;
         match publish(farm, record, guarded_headers(record)).await {
-            Ok(()) => return Ok(Written::Created),
+            Ok(sequence) => return Ok(Written::Created(sequence)),
             Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => return Ok(Written::AlreadyThere),
             Err(error)
                 if tries < RIVAL_TRIES
@@ -118,7 +126,8 @@ async fn write_alone(farm: &Connection, record: &Record) -> Result<Written, Fail
     }
 }
 
-async fn write_batch(farm: &Connection, writes: &[Write]) -> anyhow::Result<()> {
+/// Returns the sequence of the last.
+async fn write_batch(farm: &Connection, writes: &[Write]) -> anyhow::Result<u64> {
     let batch_id = uuid::Uuid::new_v4().simple().to_string();
     for (Write { record, .. }, number) in writes.iter().zip(1..) {
         let mut headers = guarded_headers(record);
@@ -126,12 +135,11 @@ async fn write_batch(farm: &Connection, writes: &[Write]) -> anyhow::Result<()> 
         headers.insert(NATS_BATCH_SEQUENCE, number.to_string());
         if number == writes.len() {
             headers.insert(NATS_BATCH_COMMIT, NATS_BATCH_COMMIT_FINAL);
-            publish(farm, record, headers).await?;
-        } else {
-            farm.nats.publish_with_headers(record.subject.clone(), headers, record.payload.clone()).await?;
+            return Ok(publish(farm, record, headers).await?);
         }
+        farm.nats.publish_with_headers(record.subject.clone(), headers, record.payload.clone()).await?;
     }
-    Ok(())
+    anyhow::bail!("the batch is empty")
 }
 
 fn guarded_headers(record: &Record) -> HeaderMap {
@@ -143,8 +151,12 @@ fn guarded_headers(record: &Record) -> HeaderMap {
     headers
 }
 
-async fn publish(farm: &Connection, record: &Record, headers: HeaderMap) -> Result<(), PublishError> {
-    farm.jetstream.publish_with_headers(record.subject.clone(), headers, record.payload.clone()).await?.await.map(drop)
+async fn publish(farm: &Connection, record: &Record, headers: HeaderMap) -> Result<u64, PublishError> {
+    farm.jetstream
+        .publish_with_headers(record.subject.clone(), headers, record.payload.clone())
+        .await?
+        .await
+        .map(|stored| stored.sequence)
 }
 
 fn cause(error: &PublishError) -> Option<&jetstream::Error> {

@@ -23,6 +23,7 @@ pub enum Code {
     TimedOut,
     RunnerCrashed,
     WorkerLost,
+    PartsFailed,
     ModelFailed,
     Unavailable,
     /// A code from a newer version.
@@ -40,7 +41,7 @@ impl Code {
             Self::TooLarge => 413,
             Self::Busy => 429,
             Self::Cancelled => 499,
-            Self::RunnerCrashed | Self::WorkerLost | Self::ModelFailed | Self::Other => 500,
+            Self::RunnerCrashed | Self::WorkerLost | Self::PartsFailed | Self::ModelFailed | Self::Other => 500,
             Self::NoWorker | Self::Unavailable => 503,
             Self::DeadlineExceeded | Self::TimedOut => 504,
         }

@@ -82,7 +82,7 @@ pub enum FromRunner {
     Job(Ticket, JobEvent),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Ready {
     /// Of ONNX Runtime.
     pub version: String,
@@ -90,6 +90,8 @@ pub struct Ready {
     pub runs_on_cpu: bool,
     /// Jobs run in short pieces, so a large one does not keep a slot from others.
     pub divisible: bool,
+    /// It has random operators, so the same input may give another output.
+    pub is_random: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -102,6 +104,8 @@ pub enum JobEvent {
     /// The payload is the output.
     Finished {
         outcome: Result<OutputKind, Failure>,
+        /// No part of it failed.
+        is_flawless: bool,
         /// From the start of the job's first batch.
         run_time: Duration,
         /// The job's share of the batches it was in.

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::blobs::BlobRef;
+use crate::cache::CacheKey;
 use crate::clock::Timestamp;
 use crate::{Code, Failure, JobId};
 
@@ -31,6 +32,11 @@ pub struct JobSpec {
     /// Whether anyone can ask for this job's chunks.
     pub chunks: bool,
     pub blob: Option<BlobRef>,
+    /// Under which a submitted job's result may answer identical jobs.
+    pub cache_key: Option<CacheKey>,
+    /// An identical job whose result will do for this one. It is this job's own id if the coordinator
+    /// has the output, and is about to write the result.
+    pub twin: Option<JobId>,
 }
 
 impl JobSpec {

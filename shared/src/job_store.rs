@@ -5,6 +5,7 @@ use async_nats::{HeaderMap, Subscriber};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::cache::{CacheKey, Reusable, Reuse};
 use crate::clock::Timestamp;
 use crate::connection::Connection;
 use crate::create_once::{CreateOnce, Record, Written};
@@ -41,6 +42,17 @@ pub struct Summary {
     pub admitted_us: Timestamp,
     /// The objects that hold its input and output.
     pub blobs: Vec<String>,
+    /// Its output may answer the jobs that have this key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reusable: Option<(CacheKey, Reuse)>,
+}
+
+/// What one job can do for an identical one.
+pub enum Twin {
+    Answered(Reusable),
+    NoResult,
+    /// Its result is of no use.
+    Spoilt,
 }
 
 #[derive(Clone)]
@@ -105,13 +117,29 @@ impl JobStore {
     }
 
     /// `encoded` is `result` with its output.
-    pub async fn put_result(&self, job: &StoredJob, result: &JobResult, encoded: Bytes) -> Result<Written, Failure> {
-        let mut headers = versioned();
-        headers.insert(SUMMARY_HEADER, serde_json::to_string(&self.summarise(job, result)).expect("it is plain data"));
+    pub async fn put_result(
+        &self,
+        job: &StoredJob,
+        result: &JobResult,
+        encoded: Bytes,
+        reuse: Option<Reuse>,
+    ) -> Result<Written, Failure> {
+        let reusable = job.spec.cache_key.zip(reuse.filter(|reuse| matches!(reuse, Reuse::Yes { .. })));
+        let (mut headers, summary) = (versioned(), Summary { reusable, ..self.summarise(job, result) });
+        headers.insert(SUMMARY_HEADER, serde_json::to_string(&summary).expect("it is plain data"));
         self.put(format!("{}.{RESULT_TOKEN}", job.spec.id), headers, encoded).await
     }
 
-    pub fn summarise(&self, job: &StoredJob, result: &JobResult) -> Summary {
+    /// The key is compared, because the id may have gone to another job.
+    pub async fn twin(&self, id: &JobId, key: CacheKey) -> Result<Twin, Failure> {
+        let Some(result) = self.record(id, RESULT_TOKEN).await? else { return Ok(Twin::NoResult) };
+        let reusable = self.summary(id, &result.headers).await?.and_then(|summary| summary.reusable);
+        let output =
+            reusable.filter(|(stored, _)| *stored == key).and_then(|(_, reuse)| reuse.output_in(&result.payload));
+        Ok(output.map_or(Twin::Spoilt, Twin::Answered))
+    }
+
+    fn summarise(&self, job: &StoredJob, result: &JobResult) -> Summary {
         Summary {
             state: result.state,
             code: result.error.as_ref().map(|failure| failure.code),
@@ -119,6 +147,7 @@ impl JobStore {
             sequence: job.sequence,
             admitted_us: job.spec.admitted_us,
             blobs: job.spec.blob.iter().chain(&result.output_ref).map(|blob| blob.name.clone()).collect(),
+            reusable: None,
         }
     }
 

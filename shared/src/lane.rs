@@ -122,6 +122,10 @@ impl Lane {
         Some(Self { way, capability, model, digest, priority, placement: Placement { flavour, pool } })
     }
 
+    pub fn is_of_groups(&self) -> bool {
+        self.capability.as_str() == crate::group::GROUP_TOKEN
+    }
+
     pub fn token(&self) -> String {
         let Placement { flavour, pool } = &self.placement;
         match pool {

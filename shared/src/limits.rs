@@ -14,8 +14,9 @@ pub const MAX_BLOB_BYTES: usize = 1024 * MIB;
 pub const ENVELOPE_BYTES: usize = 8 << 10;
 
 pub const MAX_TEXTS_PER_JOB: usize = 10_000;
-/// Far more than any model reads; it bounds the time spent tokenising one text.
+/// Bounds the time and memory spent tokenising one text.
 pub const MAX_TEXT_BYTES: usize = MIB;
+pub const MAX_WINDOWS: usize = 2048;
 pub const MAX_TENSOR_RANK: usize = 32;
 
 /// Requests that one coordinator has open, and the bytes of their bodies.
@@ -27,6 +28,8 @@ pub const MAX_LANES: usize = 10_000;
 pub const MAX_SLOTS: usize = 1024;
 /// The most that one model can be limited to.
 pub const MAX_MODEL_SLOTS: usize = 16;
+pub const MAX_PARTS: u32 = 1_000_000;
+pub const DEFAULT_CACHE_BYTES: u64 = 256 * MIB as u64;
 pub const MAX_LISTED_JOBS: usize = 1000;
 
 /// Submitted jobs without a result.

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Timestamp;
+use crate::group::is_part;
 use crate::lane::{Lane, Priority};
 use crate::options::Span;
 use crate::result::State;
@@ -19,6 +20,9 @@ pub struct JobQuery {
     pub code: Option<Code>,
     /// Admitted no longer ago than this.
     pub since: Option<Span>,
+    /// List the parts of groups too.
+    #[serde(default)]
+    pub parts: bool,
     pub limit: Option<usize>,
     /// The `next` of the page before.
     pub after: Option<String>,
@@ -58,5 +62,6 @@ impl JobQuery {
         self.state.is_none_or(|state| state == job.state)
             && (self.code.is_none() || self.code == job.code)
             && self.is_recent(job.admitted_us)
+            && (self.parts || !is_part(&job.id))
     }
 }

@@ -107,6 +107,10 @@ impl Names {
         format!("{}-model-files", self.prefix)
     }
 
+    pub fn cache_bucket(&self) -> String {
+        format!("{}-cache", self.prefix)
+    }
+
     pub fn blobs_bucket(&self) -> String {
         format!("{}-blobs", self.prefix)
     }

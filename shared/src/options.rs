@@ -71,7 +71,7 @@ options! {
     /// With `digest`: a version that the model's name had before will do, while it is stored.
     superseded: Switch = "Ortyard-Superseded",
     cache: Switch = "Ortyard-Cache",
-    /// Send each chunk as a reply before the result.
+    /// Send each chunk as a reply before the result. Off for a `submit`: store none.
     stream: Switch = "Ortyard-Stream",
     /// Leave out the chunks up to this number.
     after: u32 = "Ortyard-After",
@@ -79,7 +79,9 @@ options! {
     wait: Span = "Ortyard-Wait",
     /// The object in the blobs bucket that holds the input.
     input: String = "Ortyard-Input",
-    heartbeat: Switch = HEARTBEAT_HEADER,
+    /// Makes the job a group of this many parts, which have been submitted.
+parts: u32 = "Ortyard-Parts",
+heartbeat: Switch = HEARTBEAT_HEADER,
     content_type: String = "Content-Type",
     accept: String = "Accept",
     traceparent: String = "traceparent",

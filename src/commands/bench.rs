@@ -5,20 +5,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use ortyard_runner::capability::{self, FileForm};
-use ortyard_shared::capability::embed::{EmbedInput, LongTexts};
+use ortyard_shared::capability::embed::EmbedInput;
+use ortyard_shared::capability::text::LongTexts;
 use ortyard_shared::client::Client;
 use ortyard_shared::clock::millis;
 use ortyard_shared::limits::{MAX_OPEN_REQUESTS, MAX_TEXT_BYTES};
 use ortyard_shared::manifest::ModelInfo;
-use ortyard_shared::options::Options;
+use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Failure, Name};
 use serde::Serialize;
 use tokio::task::JoinSet;
 
-use crate::files::lines;
+use crate::files::read::{self, lines};
 use crate::flags::{Global, JobFlags};
 use crate::print;
 
@@ -43,8 +44,17 @@ pub struct Bench {
     /// Use submit and job.wait instead of run. The jobs stay stored
     #[arg(long)]
     submit: bool,
+    /// Leave the cache on, and send inputs that it has seen, or that it has not
+    #[arg(long, value_name = "WHICH")]
+    cache: Option<CacheLoad>,
     #[command(flatten)]
     job: JobFlags,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum CacheLoad {
+    Hits,
+    Misses,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -70,6 +80,8 @@ struct Load {
     options: Options,
     bodies: Vec<Bytes>,
     sent: AtomicUsize,
+    /// With the number of a job, it makes its body unlike any other.
+    salt: Option<usize>,
 }
 
 #[derive(Default)]
@@ -83,11 +95,13 @@ impl Bench {
     pub async fn execute(self, global: &Global) -> anyhow::Result<()> {
         let client = global.client().await?;
         let bodies = self.bodies(&client.model(&self.model).await?)?;
-        let options = self.job.uncached_options();
+        let options = Options { cache: self.cache.is_none().then_some(Switch::Off), ..self.job.options() };
         // Loads the model, and fails at once if nothing could succeed.
         client.run(&self.model, bodies[0].clone(), &options).await?.result.error.map_or(Ok(()), Err)?;
         let request = format!("{}.{}", if self.submit { "submit" } else { "run" }, self.model);
-        let load = Arc::new(Load { client, request, submit: self.submit, options, bodies, sent: AtomicUsize::new(0) });
+        let salt = (self.cache == Some(CacheLoad::Misses)).then(|| uuid::Uuid::new_v4().as_u128() as usize);
+        let load =
+            Arc::new(Load { salt, client, request, submit: self.submit, options, bodies, sent: AtomicUsize::new(0) });
         let start = Instant::now() + WARM_UP;
         let callers: JoinSet<Sample> =
             (0..self.in_flight).map(|_| load.clone().keep_one_open(start, start + self.seconds)).collect();
@@ -104,11 +118,12 @@ impl Bench {
     fn bodies(&self, model: &ModelInfo) -> anyhow::Result<Vec<Bytes>> {
         let capability = capability::find(&model.capability)?;
         let Some(path) = &self.texts else { return Ok(vec![capability.sample(&model.options)?.into()]) };
-        ensure!(capability.file_form() == FileForm::Texts, "--texts is for models that read text");
+        ensure!(capability.file_form() != FileForm::Bodies, "--texts is for models that read text");
         let mut bodies = Vec::new();
-        for line in lines::lines(lines::open(path)?, MAX_TEXT_BYTES) {
+        for line in lines::lines(read::open(path)?, MAX_TEXT_BYTES) {
             let line = line?;
-            let text = line.text.with_context(|| format!("{} line {}", path.display(), line.number))?;
+            let place = format!("{} line {}", path.display(), line.number);
+            let text = line.checked().context(place)?;
             let input =
                 EmbedInput { texts: vec![text.into()], long: Some(LongTexts::Truncate), ..EmbedInput::default() };
             bodies.push(serde_json::to_vec(&input)?.into());
@@ -161,7 +176,13 @@ impl Load {
     }
 
     async fn call(&self) -> Result<Bytes, Failure> {
-        let body = self.bodies[self.sent.fetch_add(1, Relaxed) % self.bodies.len()].clone();
+        let number = self.sent.fetch_add(1, Relaxed);
+        let mut body = self.bodies[number % self.bodies.len()].clone();
+        if let Some(unique) = self.salt.map(|salt| salt.wrapping_add(number)) {
+            // White space after JSON changes its bytes and not its meaning.
+            let spaces: [u8; 16] = std::array::from_fn(|place| b" \t\n\r"[unique >> (2 * place) & 3]);
+            body = [&body[..], &spaces].concat().into();
+        }
         let reply = self.client.request(&self.request, body, &self.options, PATIENCE).await?;
         match self.submit.then(|| JobResult::decode(&reply)).transpose()?.and_then(|receipt| receipt.id) {
             Some(id) => {

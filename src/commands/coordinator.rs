@@ -28,6 +28,7 @@ pub async fn execute(global: &Global, flags: CoordinatorFlags) -> anyhow::Result
         input_check: ortyard_runner::capability::input_check,
         room: flags.store.room(None),
         retention: flags.store.retention(),
+        cache: flags.store.cache(),
     };
     let coordinator = signals.unless_stopped(Coordinator::start(settings)).await?;
     print::ready(global, "coordinator")?;

@@ -11,6 +11,8 @@ use ortyard_shared::options::Span;
 use ortyard_shared::result::{JobResult, State};
 use ortyard_shared::{Code, Failure, JobId, Name};
 
+use super::collect::collect;
+use crate::files::write::OutputFlags;
 use crate::flags::{Global, JobFlags};
 use crate::print;
 
@@ -19,8 +21,13 @@ const WATCH_STEP: Duration = Duration::from_millis(250);
 
 #[derive(Subcommand)]
 pub enum Job {
-    /// Print each job's result, or its state if it has none yet
-    Get(Ids),
+    /// Print each job's result, or its state if it has none yet. With -o, wait for them and write their rows as `run` does
+    Get {
+        #[command(flatten)]
+        ids: Ids,
+        #[command(flatten)]
+        output: OutputFlags,
+    },
     /// Wait for each job, and print its result. Fails if a job did
     Wait(Ids),
     /// As wait, and tell each change of state on stderr
@@ -64,6 +71,9 @@ pub struct Filters {
     /// Submitted within this time, such as 10m
     #[arg(long, value_name = "TIME")]
     since: Option<Span>,
+    /// List the parts of groups too
+    #[arg(long)]
+    parts: bool,
     /// The most to list; 0 is all [default: 100, or all with --ids]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
@@ -80,7 +90,8 @@ impl Job {
             (id, _) => print::line(format_args!("{} {}", id.as_ref().map_or("", JobId::as_str), result.state)),
         };
         match self {
-            Self::Get(ids) => ids.print_results(client, false, async |id| client.job(id).await).await,
+            Self::Get { ids, output } if output.is_given() => collect(client, &ids.ids, &output).await,
+            Self::Get { ids, .. } => ids.print_results(client, false, async |id| client.job(id).await).await,
             Self::Wait(ids) => ids.print_results(client, true, async |id| client.wait(id).await).await,
             Self::Watch(ids) => ids.print_results(client, true, async |id| watch(client, id).await).await,
             Self::List(filters) => filters.list(global, client).await,
@@ -151,9 +162,9 @@ impl Ids {
 
 impl Filters {
     async fn list(self, global: &Global, client: &Client) -> anyhow::Result<()> {
-        let Self { state, model, priority, pool, code, since, limit, ids } = self;
+        let Self { state, model, priority, pool, code, since, parts, limit, ids } = self;
         let limit = Some(limit.unwrap_or(if ids { 0 } else { 100 })).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
-        let mut query = JobQuery { state, model, priority, pool, code, since, limit: None, after: None };
+        let mut query = JobQuery { state, model, priority, pool, code, since, parts, limit: None, after: None };
         let (mut rows, mut listed) = (Vec::new(), HashSet::new());
         loop {
             query.limit = Some((limit - listed.len()).min(MAX_LISTED_JOBS));

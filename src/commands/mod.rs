@@ -1,6 +1,8 @@
 //! A file for each command.
 
 mod bench;
+mod cache;
+mod collect;
 mod coordinator;
 mod doctor;
 mod job;
@@ -35,6 +37,9 @@ pub enum Command {
         /// Show this worker, or those of this host, with the last words of their runners. For operators
         worker: Option<String>,
     },
+    /// Look at the cache of answers, or empty it
+    #[command(subcommand)]
+    Cache(cache::Cache),
     /// Stop a worker taking jobs, and free its device when they are done
     Drain(orders::Drain),
     /// Let a worker take jobs again
@@ -83,6 +88,7 @@ impl Command {
                 Self::Model(model) => model.execute(global).await,
                 Self::Status { worker: None } => status::farm(global).await,
                 Self::Status { worker: Some(worker) } => status::worker(global, &worker).await,
+                Self::Cache(cache) => cache.execute(global).await,
                 Self::Drain(drain) => drain.execute(global).await,
                 Self::Resume(target) => {
                     orders::execute(global, &global.client().await?, Some(&target.worker), Order::Resume).await

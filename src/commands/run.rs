@@ -1,26 +1,27 @@
-use std::io::Write;
-use std::path::PathBuf;
+use std::cell::RefCell;
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::ensure;
 use bytes::Bytes;
 use clap::Args;
-use futures_util::{Stream, TryStreamExt};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use ortyard_runner::capability::FileForm;
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use ortyard_runner::capability::{self, FileForm};
+use ortyard_shared::capability::embed::VectorEncoding;
 use ortyard_shared::capability::tensor::SAFETENSORS;
 use ortyard_shared::client::Client;
 use ortyard_shared::limits::DEFAULT_GRACE;
 use ortyard_shared::manifest::ModelInfo;
-use ortyard_shared::options::{Options, Switch};
+use ortyard_shared::options::Options;
 use ortyard_shared::{Code, Failure};
 
 use super::model::Described;
 use crate::farm::{FarmSettings, with_farm};
-use crate::files::jobs::{FileJob, InputFiles, has_extension};
-use crate::files::output::Output;
-use crate::files::rows::Tally;
+use crate::files::inputs::InputFiles;
+use crate::files::jobs::FileJob;
+use crate::files::journal::{self, Journal, Replay};
+use crate::files::progress::Progress;
+use crate::files::write::{Destination, Output, OutputFlags};
 use crate::flags::{Global, JobFlags, ModelFlags, StoreFlags};
 use crate::signals::Signals;
 
@@ -38,12 +39,8 @@ pub struct Run {
     model: String,
     #[command(flatten)]
     inputs: InputFiles,
-    /// JSON Lines, or .safetensors for one tensor job [default: stdout]
-    #[arg(short, long, value_name = "FILE")]
-    out: Option<PathBuf>,
-    /// Replace the output file if it exists
-    #[arg(long)]
-    overwrite: bool,
+    #[command(flatten)]
+    output: OutputFlags,
     #[command(flatten)]
     job: JobFlags,
     #[command(flatten)]
@@ -51,17 +48,19 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn execute(self, global: &Global) -> anyhow::Result<()> {
+    pub async fn execute(mut self, global: &Global) -> anyhow::Result<()> {
         ensure!(
             self.local || self.local_model == ModelFlags::default(),
             "model options are for --local; give them to `model add`"
         );
+        self.inputs.resolve()?;
         ensure!(
-            !self.out.as_ref().is_some_and(|out| self.inputs.contains(out)),
+            !self.output.files().iter().any(|out| self.inputs.contains(out)),
             "the output would replace an input; name another file"
         );
-        self.inputs.check()?;
-        let (signals, output) = (Signals::listen(DEFAULT_GRACE)?, Output::create(self.out.as_deref(), self.overwrite)?);
+        let signals = Signals::listen(DEFAULT_GRACE)?;
+        let journal = self.output.file().map(Journal::open).transpose()?;
+        let destination = self.output.open()?;
         if !self.local {
             let run = async {
                 let client = global.client().await?;
@@ -69,79 +68,108 @@ impl Run {
                     anyhow::anyhow!("{failure}; for a model that is not in the farm, add --local")
                 })?;
                 let model = client.model(&name).await?;
-                self.run_all(&client, &model, self.inputs.jobs(&model)?, output).await
+                self.run_all(&client, &model, self.prepare(&model, destination)?, journal).await
             };
             return signals.unless_stopped(run).await;
         }
         let model = signals
             .unless_stopped(Described::read(&self.model, Some("local".parse()?), self.local_model.wishes()))
             .await?;
-        let (jobs, scratch) =
-            (self.inputs.jobs(&model.info())?, tempfile::Builder::new().prefix("ortyard-").tempdir()?);
-        let (prefix, data, worker) = (global.prefix.clone(), scratch.path().join("data"), Some(self.job.own_worker()));
+        let (output, scratch) =
+            (self.prepare(&model.info(), destination)?, tempfile::Builder::new().prefix("ortyard-").tempdir()?);
         let settings = FarmSettings {
-            prefix,
+            prefix: global.prefix.clone(),
             sources: global.sources(),
             port: 0,
             http_port: None,
-            data,
-            worker,
+            data: scratch.path().join("data"),
+            worker: Some(self.job.own_worker()),
             store: StoreFlags::plain(),
             private: true,
         };
         with_farm(settings, &signals, async |client, _| {
             signals
-                .unless_stopped(async { self.run_all(client, &model.store(client, false).await?, jobs, output).await })
+                .unless_stopped(async {
+                    self.run_all(client, &model.store(client, false).await?, output, journal).await
+                })
                 .await
         })
         .await
+    }
+
+    fn prepare(&self, model: &ModelInfo, destination: Destination) -> anyhow::Result<Output> {
+        let form = capability::find(&model.capability)?.file_form();
+        self.inputs.check_for(form).and_then(|()| destination.of(form))
     }
 
     async fn run_all(
         &self,
         client: &Client,
         model: &ModelInfo,
-        (form, jobs): (FileForm, impl Stream<Item = anyhow::Result<FileJob>>),
         mut output: Output,
+        journal: Option<Journal>,
     ) -> anyhow::Result<()> {
-        let binary = self.out.as_ref().is_some_and(|out| has_extension(out, &["safetensors"]));
-        ensure!(
-            !binary || form == FileForm::Bodies,
-            "this model's results are written as JSON Lines; name the output .jsonl"
-        );
-        let mut options = Options { accept: binary.then(|| SAFETENSORS.to_owned()), ..self.job.options() };
-        if options.digest.is_none() {
-            // One output must not mix two versions of a model, nor fail because the model is replaced.
-            (options.digest, options.superseded) = (Some(model.digest.clone()), Some(Switch::On));
-        }
+        let (form, journal, began) = (output.form, journal.map(RefCell::new), Instant::now());
+        let accept = self.output.wants_safetensors().then(|| SAFETENSORS.to_owned());
+        let options = Options { accept, ..self.job.options_pinned_to(model) };
         let slots: usize = client.workers().await?.iter().map(|worker| worker.slots.total).sum();
-        let in_flight =
-            (slots * if form == FileForm::Texts { TEXT_JOBS_A_SLOT } else { BODY_JOBS_A_SLOT }).clamp(1, MAX_IN_FLIGHT);
-        let run = async |FileJob { records, body, content_type, room }| {
-            let output = match body {
-                Some(body) => run_one(client, model, body, Options { content_type, ..options.clone() }).await?,
-                None => Err(Failure::invalid("the input could not be read")),
+        let in_flight = (slots * if form == FileForm::Bodies { BODY_JOBS_A_SLOT } else { TEXT_JOBS_A_SLOT })
+            .clamp(1, MAX_IN_FLIGHT);
+        let start = |job: anyhow::Result<FileJob>| {
+            let FileJob { records, input, position, room, .. } = job?;
+            let (body, content_type) =
+                self.inputs.body(input, (form == FileForm::Vectors).then_some(VectorEncoding::Base64), None)?;
+            let options = Options { content_type, ..options.clone() };
+            let (key, replay) = match &journal {
+                Some(journal) => {
+                    let key = journal::key(&body, &options);
+                    (key, journal.borrow_mut().replay(&key)?)
+                }
+                None => (Default::default(), Replay::New),
             };
-            drop(room);
-            anyhow::Ok((records, output))
+            anyhow::Ok(async move {
+                let answer = match &replay {
+                    Replay::Done(output) => Ok(output.clone()),
+                    _ if records.iter().all(|record| record.problem.is_some()) => {
+                        Err(Failure::invalid("it could not be read"))
+                    }
+                    _ => run_one(client, model, body, options).await?,
+                };
+                anyhow::Ok((records, answer, position, (key, replay), room))
+            })
         };
-        let (mut results, mut tally, began) =
-            (pin!(jobs.map_ok(run).try_buffered(in_flight)), Tally::default(), Instant::now());
-        let progress = progress_bar(self.out.is_some())?;
-        while let Some((records, answer)) = results.try_next().await? {
-            if binary {
-                ensure!(tally.rows == 0, "a .safetensors file holds the outputs of one job; name the output .jsonl");
-                output.writer.write_all(&records[0].problem.clone().map_or(answer, Err)?)?;
-                tally.count(&records[0], None);
-            } else {
-                tally.write_rows(&mut output.writer, form, &records, answer.as_deref())?;
+        let mut results = pin!(self.inputs.jobs(form)?.map(start).try_buffered(in_flight));
+        let (mut progress, mut earlier) = (Progress::new(self.inputs.bytes(), self.output.path().is_some()), 0);
+        loop {
+            let next = match results.try_next().now_or_never() {
+                Some(next) => next,
+                None => {
+                    journal.iter().try_for_each(|journal| journal.borrow_mut().flush())?;
+                    results.try_next().await
+                }
+            };
+            let Some((records, answer, position, (key, replay), _room)) = next? else { break };
+            match (&journal, replay) {
+                (Some(journal), Replay::New) => {
+                    journal.borrow_mut().record(&key, answer.as_deref().unwrap_or_default())?
+                }
+                (_, Replay::Done(_)) => earlier += records.len(),
+                _ => {}
             }
-            progress.set_position(tally.rows as u64);
+            output.write(&records, answer.as_deref())?;
+            progress.set(position, output.tally.rows, earlier);
         }
         drop(progress);
-        output.finish()?;
-        if let Some(out) = &self.out {
-            eprintln!("wrote {} results to {} in {:.1} s", tally.rows, out.display(), began.elapsed().as_secs_f64());
+        let tally = output.finish()?;
+        journal.iter().try_for_each(|journal| journal.borrow_mut().discard())?;
+        if let Some(out) = self.output.path() {
+            let resumed = if earlier > 0 { format!(", {earlier} of them from an earlier run") } else { String::new() };
+            eprintln!(
+                "wrote {} results to {} in {:.1} s{resumed}",
+                tally.rows,
+                out.display(),
+                began.elapsed().as_secs_f64()
+            );
         }
         tally.verdict()
     }
@@ -159,13 +187,4 @@ async fn run_one(
         Err(refusal) if matches!(refusal.code, Code::InvalidInput | Code::TooLarge) => Ok(Err(refusal)),
         Err(refusal) => Err(refusal),
     }
-}
-
-/// Hidden when the results themselves go to the terminal.
-fn progress_bar(shown: bool) -> anyhow::Result<ProgressBar> {
-    let bar = if shown { ProgressBar::no_length() } else { ProgressBar::hidden() };
-    bar.enable_steady_tick(Duration::from_millis(200));
-    Ok(bar
-        .with_style(ProgressStyle::with_template("{spinner} {human_pos} done, {per_sec:0}")?)
-        .with_finish(ProgressFinish::AndClear))
 }

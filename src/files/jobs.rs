@@ -1,188 +1,213 @@
 //! Cuts users' files into jobs, in bounded memory however large the files are.
 
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::cell::Cell;
+use std::io::{self, Read};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
-use clap::Args;
+use flate2::read::MultiGzDecoder;
 use futures_util::{Stream, stream};
-use ortyard_runner::capability::{self, FileForm};
-use ortyard_shared::Failure;
+use ortyard_runner::capability::FileForm;
 use ortyard_shared::blobs::check_size;
-use ortyard_shared::capability::embed::{EmbedInput, LongTexts, TextKind};
+use ortyard_shared::capability::embed::{EmbedInput, VectorEncoding};
 use ortyard_shared::capability::tensor::SAFETENSORS;
 use ortyard_shared::limits::{MAX_BLOB_BYTES, MAX_TEXT_BYTES, MIB};
-use ortyard_shared::manifest::ModelInfo;
+use ortyard_shared::{Code, Failure};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use super::lines::{self, Line};
+use super::inputs::{Format, InputFiles};
+use super::read::{self, Row, Rows, lines};
+use super::{Record, has_extension};
 
 /// Enough to sort by length, and few enough to spread a file over workers.
 const TEXTS_A_JOB: usize = 128;
 const TEXT_BYTES_A_JOB: usize = 256 << 10;
-const BYTES_IN_FLIGHT: usize = 256 * MIB;
-/// Read a line at a time, these would give a vector for each header and each row of markup.
-const NOT_PLAIN_TEXT: [&str; 10] = ["csv", "tsv", "json", "jsonl", "ndjson", "parquet", "xlsx", "docx", "pdf", "gz"];
-
-#[derive(Args, Clone)]
-pub struct InputFiles {
-    /// For embed, text with one text a line. For tensor, .json or .safetensors with one job, or
-    /// .jsonl with one a line. `-` is stdin
-    #[arg(required = true, value_name = "FILE")]
-    files: Vec<PathBuf>,
-    /// embed: query or passage, for models that tell them apart
-    #[arg(long, env = "ORTYARD_JOB_KIND", value_parser = keyword::<TextKind>)]
-    kind: Option<TextKind>,
-    /// embed: refuse or truncate a text that is longer than the model reads [default: refuse]
-    #[arg(long, env = "ORTYARD_JOB_LONG", value_parser = keyword::<LongTexts>)]
-    long: Option<LongTexts>,
-}
-
-fn keyword<T: serde::de::DeserializeOwned>(word: &str) -> Result<T, serde_json::Error> {
-    serde_json::from_value(word.to_ascii_lowercase().into())
-}
-
-/// A line or a whole file, which becomes one row of output.
-pub struct Record {
-    pub file: Arc<str>,
-    pub line: Option<usize>,
-    pub text: Option<String>,
-    /// Why it could not be read. It is then not in its job's body.
-    pub problem: Option<Failure>,
-}
+const BODY_BYTES_IN_FLIGHT: usize = 256 * MIB;
+/// Their vectors are larger than they are.
+const TEXT_BYTES_IN_FLIGHT: usize = 16 * MIB;
 
 pub struct FileJob {
     pub records: Vec<Record>,
-    /// `None` if every record has a problem.
-    pub body: Option<Bytes>,
-    pub content_type: Option<String>,
+    pub input: JobInput,
+    /// How many bytes of the files have been read.
+    pub position: u64,
+    /// Known only of texts.
+    pub is_last: bool,
     /// Drop it when the job is done, so that more is read.
     pub room: OwnedSemaphorePermit,
 }
 
-pub fn has_extension(path: &Path, wanted: &[&str]) -> bool {
-    path.extension().is_some_and(|found| wanted.iter().any(|wanted| found.eq_ignore_ascii_case(wanted)))
+pub enum JobInput {
+    /// Of the records that have no problem.
+    Texts(Vec<String>),
+    Body {
+        bytes: Bytes,
+        content_type: Option<String>,
+    },
 }
 
 impl InputFiles {
-    /// Fails early, before anything slow, if a file is missing.
-    pub fn check(&self) -> anyhow::Result<()> {
-        // Opening a pipe to try it would use it up.
-        let mut not_pipes =
-            self.files.iter().filter(|path| path.metadata().ok().is_none_or(|found| found.is_file() || found.is_dir()));
-        not_pipes.try_for_each(|path| lines::open(path).map(drop))
-    }
-
-    pub fn contains(&self, other: &Path) -> bool {
-        other
-            .canonicalize()
-            .is_ok_and(|other| self.files.iter().any(|file| file.canonicalize().is_ok_and(|file| file == other)))
-    }
-
     /// Reads on a thread of its own, because a pipe can block.
-    pub fn jobs(
-        &self,
-        model: &ModelInfo,
-    ) -> anyhow::Result<(FileForm, impl Stream<Item = anyhow::Result<FileJob>> + use<>)> {
-        let form = capability::find(&model.capability)?.file_form();
-        if let Some(path) =
-            self.files.iter().find(|path| form == FileForm::Texts && has_extension(path, &NOT_PLAIN_TEXT))
-        {
-            anyhow::bail!(
-                "`{}` reads plain text, one text a line, and {} is not that; save the texts as .txt",
-                model.name,
-                path.display()
-            );
-        }
-        ensure!(
-            form == FileForm::Texts || (self.kind, self.long) == (None, None),
-            "--kind and --long are for models that read text"
-        );
+    pub fn jobs(&self, form: FileForm) -> anyhow::Result<impl Stream<Item = anyhow::Result<FileJob>> + use<>> {
+        self.check_for(form)?;
         let (jobs, mut read) = mpsc::channel(16);
-        let reader = Reader { inputs: self.clone(), jobs, room: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)) };
+        let most = if form == FileForm::Bodies { BODY_BYTES_IN_FLIGHT } else { TEXT_BYTES_IN_FLIGHT };
+        let reader = Reader {
+            inputs: self.clone(),
+            jobs,
+            most,
+            room: Arc::new(Semaphore::new(most)),
+            position: Cell::default(),
+            any: Cell::default(),
+        };
         tokio::task::spawn_blocking(move || {
-            if let Err(error) = reader.read_all(form) {
+            // A reader that only stopped would pass for the end of the input.
+            let read = catch_unwind(AssertUnwindSafe(|| reader.read_all(form)));
+            if let Err(error) =
+                read.unwrap_or_else(|_| Err(anyhow!("an input is damaged, or of a kind that cannot be read")))
+            {
                 let _ = reader.jobs.blocking_send(Err(error));
             }
         });
-        Ok((form, stream::poll_fn(move |context| read.poll_recv(context))))
+        Ok(stream::poll_fn(move |context| read.poll_recv(context)))
+    }
+
+    /// A job's body and its content type. `classify` takes the same as `embed`, without an encoding.
+    pub fn body(
+        &self,
+        input: JobInput,
+        encoding: Option<VectorEncoding>,
+        echo: Option<&[Record]>,
+    ) -> anyhow::Result<(Bytes, Option<String>)> {
+        let texts = match input {
+            JobInput::Texts(texts) => texts,
+            JobInput::Body { bytes, content_type } => return Ok((bytes, content_type)),
+        };
+        let echo = echo.map(serde_json::value::to_raw_value).transpose()?;
+        // A job needs a text, even if it only carries the problems of its records.
+        let texts = if texts.is_empty() { vec!["".into()] } else { texts.into_iter().map(Into::into).collect() };
+        let input = EmbedInput { texts, kind: self.kind, long: self.long, encoding, echo: echo.as_deref() };
+        Ok((serde_json::to_vec(&input)?.into(), None))
     }
 }
 
 struct Reader {
     inputs: InputFiles,
     jobs: mpsc::Sender<anyhow::Result<FileJob>>,
+    most: usize,
     room: Arc<Semaphore>,
+    position: Cell<f64>,
+    any: Cell<bool>,
+}
+
+struct Counted<'a>(Box<dyn Read>, &'a Cell<f64>);
+
+impl Read for Counted<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|read| self.1.update(|position| position + *read as f64))
+    }
+}
+
+#[derive(Default)]
+struct Batch {
+    records: Vec<Record>,
+    texts: Vec<String>,
+    bytes: usize,
 }
 
 impl Reader {
     fn read_all(&self, form: FileForm) -> anyhow::Result<()> {
-        let (mut texts, mut text_bytes, mut any) = (Vec::new(), 0, false);
+        let mut batch = Batch::default();
         for path in &self.inputs.files {
-            let (file, bytes): (Arc<str>, _) = (path.to_string_lossy().into(), lines::open(path)?);
-            let unreadable = || format!("cannot read {file}");
-            if form == FileForm::Bodies && !has_extension(path, &["jsonl", "ndjson"]) {
-                let binary = has_extension(path, &["safetensors"]);
-                let mut body = Vec::new();
-                let bytes = if binary { bytes } else { Box::new(lines::decoded(bytes)) };
-                bytes.take(MAX_BLOB_BYTES as u64 + 1).read_to_end(&mut body).with_context(unreadable)?;
-                any = true;
-                self.send_body(
-                    &file,
-                    None,
-                    check_size("file", body.len() as u64).map(|()| body),
-                    binary.then_some(SAFETENSORS),
-                )?;
-                continue;
-            }
-            for line in lines::lines(bytes, if form == FileForm::Texts { MAX_TEXT_BYTES } else { MAX_BLOB_BYTES }) {
-                let Line { number, text } = line.with_context(unreadable)?;
-                any = true;
-                if form == FileForm::Bodies {
-                    self.send_body(&file, Some(number), text.map(String::into_bytes), None)?;
-                    continue;
-                }
-                text_bytes += text.as_ref().map_or(0, String::len);
-                texts.push(Record {
-                    file: file.clone(),
-                    line: Some(number),
-                    problem: text.as_ref().err().cloned(),
-                    text: text.ok(),
-                });
-                if texts.len() == TEXTS_A_JOB || text_bytes >= TEXT_BYTES_A_JOB {
-                    text_bytes = 0;
-                    self.send_texts(std::mem::take(&mut texts))?;
-                }
-            }
+            let file: Arc<str> = path.to_string_lossy().into();
+            let read = if form == FileForm::Bodies {
+                self.read_bodies(path, &file)
+            } else {
+                self.read_texts(path, &file, &mut batch)
+            };
+            read.with_context(|| format!("cannot read {file}"))?;
         }
-        ensure!(any, "there is nothing to run: the input is empty");
-        if texts.is_empty() { Ok(()) } else { self.send_texts(texts) }
+        if !batch.records.is_empty() {
+            self.send_batch(batch, true)?;
+        }
+        ensure!(self.any.get(), "there is nothing to run: the input is empty");
+        Ok(())
     }
 
-    fn send_texts(&self, records: Vec<Record>) -> anyhow::Result<()> {
-        let texts: Vec<_> = records.iter().filter_map(|record| Some(record.text.as_deref()?.into())).collect();
-        let input = EmbedInput { texts, kind: self.inputs.kind, long: self.inputs.long, encoding: None };
-        let body = (!input.texts.is_empty()).then(|| serde_json::to_vec(&input)).transpose()?;
-        self.send(records, body, None)
+    fn open(&self, path: &Path) -> anyhow::Result<Box<dyn Read + '_>> {
+        let bytes = Counted(read::open(path)?, &self.position);
+        Ok(if has_extension(path, &["gz"]) { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) })
     }
 
-    fn send_body(
-        &self,
-        file: &Arc<str>,
-        line: Option<usize>,
-        body: Result<Vec<u8>, Failure>,
-        content_type: Option<&str>,
-    ) -> anyhow::Result<()> {
-        let record = Record { file: file.clone(), line, text: None, problem: body.as_ref().err().cloned() };
-        self.send(vec![record], body.ok(), content_type)
+    fn read_texts(&self, path: &Path, file: &Arc<str>, batch: &mut Batch) -> anyhow::Result<()> {
+        let (format, fields) = (self.inputs.format_of(path), self.inputs.fields());
+        let rows: Rows<'_> = match format {
+            Format::Lines => Box::new(lines::lines(self.open(path)?, MAX_TEXT_BYTES).map(|line| Ok(line?.into()))),
+            Format::Files => Box::new(std::iter::once(Ok(lines::whole(self.open(path)?, MAX_TEXT_BYTES)?))),
+            Format::Jsonl => read::jsonl::rows(self.open(path)?, fields)?,
+            Format::Csv => read::csv::rows(self.open(path)?, fields)?,
+            Format::Parquet => {
+                read::parquet::rows(path, fields, |bytes| self.position.update(|position| position + bytes))?
+            }
+        };
+        for row in rows {
+            let Row { line, id, text } = row?;
+            if batch.records.len() == TEXTS_A_JOB || batch.bytes >= TEXT_BYTES_A_JOB {
+                self.send_batch(std::mem::take(batch), false)?;
+            }
+            let too_large = |size| {
+                Failure::new(
+                    Code::TooLarge,
+                    format!("the text is {size} bytes and the limit is {MAX_TEXT_BYTES}; split it"),
+                )
+            };
+            let text =
+                text.and_then(|text| if text.len() > MAX_TEXT_BYTES { Err(too_large(text.len())) } else { Ok(text) });
+            let shown = text.as_ref().ok().filter(|_| format == Format::Lines).cloned();
+            batch.bytes += text.as_ref().map_or(0, String::len) + id.as_ref().map_or(0, |id| id.get().len());
+            batch.records.push(Record {
+                id,
+                file: file.clone(),
+                line,
+                text: shown,
+                problem: text.as_ref().err().cloned(),
+            });
+            batch.texts.extend(text);
+        }
+        Ok(())
     }
 
-    fn send(&self, records: Vec<Record>, body: Option<Vec<u8>>, content_type: Option<&str>) -> anyhow::Result<()> {
-        let bytes = body.as_ref().map_or(0, Vec::len).min(BYTES_IN_FLIGHT);
-        let room = tokio::runtime::Handle::current().block_on(self.room.clone().acquire_many_owned(bytes as u32))?;
-        let job = FileJob { records, body: body.map(Bytes::from), content_type: content_type.map(str::to_owned), room };
+    fn read_bodies(&self, path: &Path, file: &Arc<str>) -> anyhow::Result<()> {
+        let send = |line, body: Result<Vec<u8>, Failure>, content_type: Option<&str>| {
+            let record =
+                Record { id: None, file: file.clone(), line, text: None, problem: body.as_ref().err().cloned() };
+            let (bytes, content_type) = (Bytes::from(body.unwrap_or_default()), content_type.map(String::from));
+            self.send(vec![record], bytes.len(), JobInput::Body { bytes, content_type }, false)
+        };
+        if self.inputs.format_of(path) == Format::Jsonl {
+            return lines::lines(self.open(path)?, MAX_BLOB_BYTES).try_for_each(|line| {
+                let Row { line, text, .. } = line?.into();
+                send(line, text.map(String::into_bytes), None)
+            });
+        }
+        let (binary, mut body) = (has_extension(super::inputs::unpacked(path), &["safetensors"]), Vec::new());
+        let bytes = if binary { self.open(path)? } else { Box::new(read::decoded(self.open(path)?)) };
+        bytes.take(MAX_BLOB_BYTES as u64 + 1).read_to_end(&mut body)?;
+        send(None, check_size("file", body.len() as u64).map(|()| body), binary.then_some(SAFETENSORS))
+    }
+
+    fn send_batch(&self, Batch { records, texts, bytes }: Batch, is_last: bool) -> anyhow::Result<()> {
+        self.send(records, bytes, JobInput::Texts(texts), is_last)
+    }
+
+    fn send(&self, records: Vec<Record>, bytes: usize, input: JobInput, is_last: bool) -> anyhow::Result<()> {
+        let room = tokio::runtime::Handle::current()
+            .block_on(self.room.clone().acquire_many_owned(bytes.min(self.most) as u32))?;
+        self.any.set(true);
+        let job = FileJob { records, input, position: self.position.get() as u64, is_last, room };
         self.jobs.blocking_send(Ok(job)).ok().context("nobody reads on")
     }
 }

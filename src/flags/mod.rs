@@ -14,6 +14,7 @@ use ortyard_shared::client::Client;
 use ortyard_shared::connection::ConnectSettings;
 use ortyard_shared::lane::{Flavour, FlavourWish, Priority};
 
+use ortyard_shared::manifest::ModelInfo;
 use ortyard_shared::names::DEFAULT_PREFIX;
 use ortyard_shared::options::{Options, Span, Switch};
 use ortyard_shared::{Digest, Failure, Name};
@@ -105,6 +106,9 @@ pub struct JobFlags {
     /// Run on exactly this version of the model, or fail
     #[arg(long, env = "ORTYARD_JOB_DIGEST")]
     digest: Option<Digest>,
+    /// Neither read nor write the cache
+    #[arg(long, env = "ORTYARD_JOB_NO_CACHE", value_parser = BoolishValueParser::new())]
+    no_cache: bool,
 }
 
 impl JobFlags {
@@ -116,7 +120,16 @@ impl JobFlags {
             flavour: self.flavour,
             pool: self.pool.clone(),
             digest: self.digest.clone(),
+            cache: self.no_cache.then_some(Switch::Off),
             ..Options::default()
+        }
+    }
+
+    /// For jobs that must not mix two versions of a model, nor fail because it is replaced.
+    pub fn options_pinned_to(&self, model: &ModelInfo) -> Options {
+        match self.digest {
+            Some(_) => self.options(),
+            None => Options { digest: Some(model.digest.clone()), superseded: Some(Switch::On), ..self.options() },
         }
     }
 
@@ -131,10 +144,6 @@ impl JobFlags {
         }
         worker
     }
-
-    pub fn uncached_options(&self) -> Options {
-        Options { cache: Some(Switch::Off), ..self.options() }
-    }
 }
 
 /// These describe one model, so unlike settings they have no environment form.
@@ -144,15 +153,21 @@ pub struct ModelFlags {
     /// The graph, among the source's files [default: onnx/model.onnx, model.onnx, or the only one]
     #[arg(long)]
     file: Option<String>,
-    /// embed or tensor
+    /// embed, rerank, classify or tensor
     #[arg(long, value_name = "NAME")]
     capability: Option<Name>,
     /// embed: mean, cls, max, last, or graph if the graph pools by itself
     #[arg(long)]
     pooling: Option<Pooling>,
-    /// embed: the most tokens that the model reads
+    /// The most tokens that the model reads
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZeroUsize>,
+    /// embed: put before each text of the kind query, such as "query: " [default: from the model's files]
+    #[arg(long, value_name = "TEXT")]
+    query_prefix: Option<String>,
+    /// embed: the same for the kind passage
+    #[arg(long, value_name = "TEXT")]
+    passage_prefix: Option<String>,
     /// tensor: the model's rows are independent, so jobs of one shape may share a run
     #[arg(long)]
     batch_rows: bool,
@@ -168,6 +183,8 @@ impl ModelFlags {
             capability: self.capability.clone(),
             pooling: self.pooling,
             max_tokens: self.max_tokens.map(NonZeroUsize::get),
+            query_prefix: self.query_prefix.clone(),
+            passage_prefix: self.passage_prefix.clone(),
             batch_rows: self.batch_rows,
             allow_tf32: self.allow_tf32,
         }

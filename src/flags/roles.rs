@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser};
-use ortyard_coordinator::{Retention, RoomSettings};
+use ortyard_coordinator::{CacheSettings, Retention, RoomSettings};
 use ortyard_provision::choice::Wish;
 use ortyard_shared::Name;
+use ortyard_shared::cache::CacheBackend;
 use ortyard_shared::limits::*;
 use ortyard_shared::options::Span;
 use ortyard_worker::ModelSettings;
@@ -86,6 +87,12 @@ pub struct StoreFlags {
     /// What the NATS server may store, such as 500GiB; jobs are refused in time [default: the account's limit, or up's disk]
     #[arg(long, env = "ORTYARD_MAX_STORE", value_name = "SIZE")]
     max_store: Option<ByteSize>,
+    /// Where answers are cached: memory, in this coordinator; nats, shared by all; or off
+    #[arg(long, env = "ORTYARD_CACHE", value_name = "WHERE", default_value_t = CacheBackend::Memory)]
+    cache: CacheBackend,
+    /// The most that the cache holds
+    #[arg(long, env = "ORTYARD_CACHE_SIZE", value_name = "SIZE", default_value_t = ByteSize(DEFAULT_CACHE_BYTES))]
+    cache_size: ByteSize,
 }
 
 impl StoreFlags {
@@ -96,7 +103,14 @@ impl StoreFlags {
             keep_jobs: DEFAULT_KEEP_JOBS,
             max_queued: DEFAULT_MAX_QUEUED,
             max_store: None,
+            cache: CacheBackend::Memory,
+            cache_size: ByteSize(DEFAULT_CACHE_BYTES),
         }
+    }
+
+    pub fn cache(&self) -> CacheSettings {
+        let max_bytes = self.cache_size.as_u64();
+        CacheSettings { backend: if max_bytes == 0 { CacheBackend::Off } else { self.cache }, max_bytes }
     }
 
     pub fn retention(&self) -> Retention {

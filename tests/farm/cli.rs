@@ -25,7 +25,7 @@ async fn rows_keep_the_order_of_their_files_and_bad_lines_fail_alone() {
     let farm = Farm::with(&["--model", MINILM]).await;
     farm.write("many.txt", (0..300).map(|n| format!("number {n}\r\n\r\n")).collect::<String>());
     farm.write("odd.txt", [b"caf\xe9\n", "word ".repeat(300).as_bytes(), b"\nnumber 7"].concat());
-    let ran = farm.cli(&["run", "all-MiniLM-L6-v2", "many.txt", "odd.txt"]).await;
+    let ran = farm.cli(&["run", "all-MiniLM-L6-v2", "many.txt", "odd.txt", "--long", "refuse"]).await;
     ran.fails_with("2 of 303 inputs failed; the first: odd.txt line 1");
     let rows = json_lines(&ran.stdout);
     assert!(
@@ -35,8 +35,6 @@ async fn rows_keep_the_order_of_their_files_and_bad_lines_fail_alone() {
     assert_fails(&rows[300], "invalid_input", "not UTF-8");
     assert_fails(&rows[301], "too_large", "300 tokens");
     assert_close(&floats(&rows[302]["vector"]), &floats(&rows[7]["vector"]), 1e-5);
-    farm.write("table.CSV", "id,text\n1,a\n");
-    farm.cli(&["run", "all-minilm-l6-v2", "table.CSV"]).await.fails_with("one text a line");
     let figures = farm
         .cli(&["bench", "all-minilm-l6-v2", "--texts", "many.txt", "--in-flight", "4", "--seconds", "1", "--json"])
         .await

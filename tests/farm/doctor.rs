@@ -104,7 +104,7 @@ async fn a_damaged_library_model_or_home_is_named() {
     put("short/w.data", b"12");
     let report = of_model("short").await;
     assert!(check(&report, "model.external_data")["summary"].as_str().unwrap().contains("2 of 4 bytes"), "{report}");
-    put("words/model.onnx", &graphs::encode(&crate::embed::toy_graph(false)));
+    put("words/model.onnx", &graphs::encode(&crate::harness::toys::toy_graph(false)));
     put("words/tokenizer.json", b"{}");
     assert_statuses(
         &of_model("words").await,

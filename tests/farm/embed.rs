@@ -1,8 +1,6 @@
 use futures_util::future::join_all;
-use ortyard_runner::onnx::proto::Model;
-use ortyard_shared::capability::tensor::Datatype::{Fp32, Int64};
 
-use crate::harness::graphs::{model, node, value, weights, with_number, with_numbers};
+use crate::harness::toys::{toy_farm, toy_folder, toy_graph};
 use crate::harness::*;
 
 const NAME: &str = "all-minilm-l6-v2";
@@ -29,8 +27,10 @@ async fn minilm_reads_256_tokens_and_never_cuts_in_silence() {
         let pair = vectors(&farm, NAME, json!({"texts": [tokens(count, "cat"), tokens(count, "volcano")]})).await;
         assert!(cosine(&pair[0], &pair[1]) < 0.9999, "the end of {count} tokens was not read");
     }
-    let items =
-        farm.output(NAME, &json!({"texts": [tokens(257, "cat"), "short", tokens(300, "cat")]})).await["items"].take();
+    let items = farm
+        .output(NAME, &json!({"texts": [tokens(257, "cat"), "short", tokens(300, "cat")], "long": "refuse"}))
+        .await["items"]
+        .take();
     assert_fails(&items[0], "too_large", "255 tokens");
     assert_eq!(floats(&items[1]["vector"]).len(), 384);
     assert_eq!(
@@ -86,65 +86,6 @@ async fn a_dynamically_quantised_model_runs_each_text_alone() {
     in_company.iter().for_each(|vectors| assert_eq!(vectors[1], alone));
 }
 
-/// Each token's vector is its row here.
-const WORDS: [(&str, [f32; 2]); 7] = [
-    ("[PAD]", [99.0, 99.0]),
-    ("[CLS]", [3.0, 4.0]),
-    ("[SEP]", [0.0, -1.0]),
-    ("[UNK]", [1.0, 1.0]),
-    ("a", [6.0, 0.0]),
-    ("b", [0.0, 9.0]),
-    ("nan", [f32::NAN, 0.0]),
-];
-
-pub fn toy_graph(pools_itself: bool) -> Model {
-    let inputs = ["input_ids", "attention_mask"].map(|name| value(name, Int64, &[-1, -1])).into();
-    let mut nodes = vec![node("Gather", &["table", "input_ids"], "last_hidden_state")];
-    let mut outputs = vec![value("last_hidden_state", Fp32, &[-1, -1, 2])];
-    if pools_itself {
-        let least = node("ReduceMin", &["last_hidden_state"], "sentence_embedding");
-        nodes.push(with_number(with_numbers(least, "axes", &[1]), "keepdims", 0));
-        outputs.push(value("sentence_embedding", Fp32, &[-1, 2]));
-    }
-    model(inputs, vec![weights("table", &[7, 2], WORDS.map(|word| word.1).as_flattened())], nodes, outputs)
-}
-
-/// Writes a sentence-transformers folder with these modules after the first, and this pooling.
-fn toy_folder(farm: &Farm, name: &str, graph: &Model, modules: &[&str], pooling: Option<&str>) {
-    let write = |file: &str, json: Value| farm.write(&format!("{name}/{file}"), json.to_string());
-    farm.write(&format!("{name}/onnx/model.onnx"), graphs::encode(graph));
-    let vocabulary: serde_json::Map<_, _> =
-        WORDS.iter().zip(0..).map(|(word, id)| (word.0.to_owned(), json!(id))).collect();
-    write(
-        "tokenizer.json",
-        json!({
-            "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
-            "padding": {"strategy": {"Fixed": 12}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"},
-            "pre_tokenizer": {"type": "Whitespace"},
-            "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
-            "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
-        }),
-    );
-    write("config.json", json!({"max_position_embeddings": 16}));
-    if let Some(mode) = pooling {
-        let module =
-            |kind: &&str| json!({"type": format!("sentence_transformers.models.{kind}"), "path": format!("1_{kind}")});
-        write("modules.json", ["Transformer", "Pooling"].iter().chain(modules).map(module).collect());
-        write(
-            "1_Pooling/config.json",
-            json!({format!("pooling_mode_{mode}"): true, "pooling_mode_weightedmean_tokens": false}),
-        );
-    }
-}
-
-async fn toy_farm() -> Farm {
-    let farm = Farm::start().await;
-    toy_folder(&farm, "toy", &toy_graph(false), &[], Some("mean_tokens"));
-    farm.write("toy/config_sentence_transformers.json", json!({"prompts": {"query": "b "}}).to_string());
-    farm.cli(&["model", "add", "toy"]).await.succeeded();
-    farm
-}
-
 #[tokio::test]
 async fn pooling_comes_from_the_folder_or_is_asked_for() {
     let farm = Farm::start().await;
@@ -163,8 +104,8 @@ async fn pooling_comes_from_the_folder_or_is_asked_for() {
             1e-6,
         );
     }
-    toy_folder(&farm, "dense", &toy_graph(false), &["Dense"], Some("mean_tokens"));
-    farm.cli(&["model", "add", "dense"]).await.fails_with("has a Dense layer that is not in its graph");
+    toy_folder(&farm, "dense", &toy_graph(false), &["LSTM"], Some("mean_tokens"));
+    farm.cli(&["model", "add", "dense"]).await.fails_with("has a LSTM layer that is not in its graph");
     toy_folder(&farm, "silent", &toy_graph(false), &[], None);
     farm.cli(&["model", "add", "silent"]).await.fails_with("give --pooling");
     farm.cli(&["model", "add", "silent/onnx/model.onnx", "--pooling", "CLS"]).await.succeeded();
@@ -173,7 +114,7 @@ async fn pooling_comes_from_the_folder_or_is_asked_for() {
 
 #[tokio::test]
 async fn a_bad_text_fails_alone_and_items_stay_aligned() {
-    let farm = toy_farm().await;
+    let farm = toy_farm(&[]).await;
     let items = farm.output("toy", &json!({"texts": ["a", "", " ", "b", "nan"]})).await["items"].take();
     assert_eq!([&items[0], &items[3]], [&json!({"vector": [3.0, 1.0]}), &json!({"vector": [1.0, 4.0]})]);
     for (index, code, words) in
@@ -190,7 +131,7 @@ async fn a_bad_text_fails_alone_and_items_stay_aligned() {
 
 #[tokio::test]
 async fn prompts_and_base64_are_applied() {
-    let farm = toy_farm().await;
+    let farm = toy_farm(&[]).await;
     assert_eq!(vectors(&farm, "toy", json!({"texts": ["a"], "kind": "query"})).await, [[2.25, 3.0]]);
     assert_eq!(vectors(&farm, "toy", json!({"texts": ["a"], "kind": "passage"})).await, [[3.0, 1.0]]);
     assert_eq!(
@@ -201,7 +142,7 @@ async fn prompts_and_base64_are_applied() {
 
 #[tokio::test]
 async fn chunks_stream_in_order_and_can_be_resumed() {
-    let farm = toy_farm().await;
+    let farm = toy_farm(&[]).await;
     let body = json!({"texts": (0..100).map(|n| "a ".repeat(n % 14)).collect::<Vec<_>>()});
     let (stream, resume) = (("Ortyard-Stream", "true"), ("Ortyard-After", "2"));
     let wait = format!("job.wait.{}", farm.submit("toy", &body).await);
@@ -220,4 +161,73 @@ async fn chunks_stream_in_order_and_can_be_resumed() {
             (None, &items[..])
         );
     }
+}
+
+#[tokio::test]
+async fn a_long_text_is_embedded_whole_as_windows_that_are_each_their_bytes_alone() {
+    let farm = Farm::start().await;
+    farm.cli(&["model", "add", MINILM, "--query-prefix", "query: "]).await.succeeded();
+    let text: String = (0..150).map(|n| format!("Shot {n} — 模型 cafe\u{301} 🙂. ")).collect();
+    let mut texts = vec!["short"; 40];
+    texts[31] = &text;
+    let mut replies = farm
+        .send(&format!("run.{NAME}"), &[("Ortyard-Stream", "true")], &json!({"texts": texts, "kind": "query"}))
+        .await;
+    let (first_chunk, _, result) = (replies.next().await.1, replies.next().await, replies.result().await);
+    let item = &result["output"]["items"][31];
+    assert!(item.get("vector").is_none() && *item == first_chunk["items"][31]);
+    let (windows, mut covered) = (item["windows"].as_array().unwrap(), 0);
+    assert!(windows.len() > 4);
+    for window in windows {
+        let [start, end] = ["start", "end"].map(|key| window[key].as_u64().unwrap() as usize);
+        assert!(start < covered.max(1) && end > covered);
+        let alone =
+            vectors(&farm, NAME, json!({"texts": [&text[start..end]], "kind": "query", "long": "refuse"})).await;
+        assert_close(&floats(&window["vector"]), &alone[0], 1e-5);
+        covered = end;
+    }
+    assert_eq!(covered, text.len());
+    let refused = farm.output(NAME, &json!({"texts": [tokens(300, "cat")], "kind": "query", "long": "refuse"})).await;
+    assert_eq!(
+        [&refused["items"][0]["error"]["tokens_total"], &refused["items"][0]["error"]["tokens_limit"]],
+        [298, 252]
+    );
+}
+
+#[tokio::test]
+async fn a_text_past_the_cap_on_windows_or_with_one_bad_window_has_no_vector() {
+    let farm = toy_farm(&[]).await;
+    let texts = ["a ".repeat(30_000), format!("{}nan", "a ".repeat(50)), "a ".repeat(600_000), "a".into()];
+    let items = farm.output("toy", &json!({"texts": texts})).await["items"].take();
+    assert_fails(&items[0], "too_large", "2048 windows");
+    assert_eq!([&items[0]["error"]["tokens_total"], &items[0]["error"]["tokens_limit"]], [30_000, 14]);
+    assert_fails(&items[1], "model_failed", "NaN");
+    assert_fails(&items[2], "too_large", "1200000 bytes");
+    assert_eq!(items[3], json!({"vector": [3.0, 1.0]}));
+}
+
+#[tokio::test]
+async fn dense_layers_follow_the_pooling_and_a_prompt_can_be_left_out_of_it() {
+    let farm = Farm::start().await;
+    toy_folder(&farm, "dense", &toy_graph(false), &["Dense", "Normalize"], Some("cls_token"));
+    farm.cli(&["model", "add", "dense"]).await.fails_with("has no 1_Dense/model.safetensors");
+    let [weight, bias] = [&[1f32, 0.0, 0.0, -1.0, 1.0, 1.0][..], &[0.0, 1.0, -3.0]]
+        .map(|values| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>());
+    let view = |shape, bytes| safetensors::tensor::TensorView::new(safetensors::Dtype::F32, shape, bytes).unwrap();
+    let layer = [("linear.weight", view(vec![3, 2], &weight)), ("linear.bias", view(vec![3], &bias))];
+    farm.write("dense/1_Dense/model.safetensors", safetensors::serialize(layer, None).unwrap());
+    farm.write(
+        "dense/1_Dense/config.json",
+        json!({"out_features": 3, "activation_function": "torch.nn.modules.activation.ReLU"}).to_string(),
+    );
+    assert_eq!(farm.cli(&["--json", "model", "add", "dense"]).await.json()["options"]["dimensions"], 3);
+    assert_close(&vectors(&farm, "dense", json!({"texts": ["a"]})).await[0], &[0.6, 0.0, 0.8], 1e-6);
+
+    toy_folder(&farm, "apart", &toy_graph(false), &[], Some("mean_tokens"));
+    farm.write("apart/1_Pooling/config.json", json!({"pooling_mode": "mean", "include_prompt": false}).to_string());
+    farm.cli(&["model", "add", "apart", "--query-prefix", "b "]).await.succeeded();
+    assert_eq!(vectors(&farm, "apart", json!({"texts": ["a"], "kind": "query"})).await, [[3.0, -0.5]]);
+    assert_eq!(vectors(&farm, "apart", json!({"texts": ["a"]})).await, [[3.0, 1.0]]);
+    farm.write("weights/model.safetensors", "");
+    farm.cli(&["model", "add", "weights"]).await.fails_with("python tools/export.py");
 }

@@ -3,8 +3,10 @@
 
 mod harness;
 
+mod cache;
 mod chaos;
 mod cli;
+mod corpus;
 mod crashes;
 mod doctor;
 mod embed;
@@ -14,6 +16,7 @@ mod models;
 mod protocol;
 mod queue;
 mod runtime;
+mod scoring;
 mod servers;
 mod sizes;
 mod slots;

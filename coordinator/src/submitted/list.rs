@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join_all;
 use ortyard_shared::clock::Timestamp;
 use ortyard_shared::failure::quoted;
+use ortyard_shared::group::is_part;
 use ortyard_shared::job_store::{RESULT_TOKEN, StoredJob};
 use ortyard_shared::lane::{Lane, Way};
 use ortyard_shared::limits::MAX_LISTED_JOBS;
@@ -88,19 +89,23 @@ impl Search<'_> {
         let stream = names.queue_stream(Way::Submit);
         let stored = state.farm.stream_state(&stream).await?;
         let last = match query.state {
-            Some(JobState::Running) => lanes.values().map(|info| info.delivered.stream_sequence).max().unwrap_or(0),
+            Some(JobState::Running) if !lanes.keys().any(Lane::is_of_groups) => {
+                lanes.values().map(|info| info.delivered.stream_sequence).max().unwrap_or(0)
+            }
             _ => stored.last_sequence,
         };
         let describe = async |entry: Entry| {
-            let Some(job) = entry.job(names) else { return Ok(None) };
+            let Some(job) = entry.job(names).filter(|job| query.parts || !is_part(&job.spec.id)) else {
+                return Ok(None);
+            };
             let Some(info) = lanes.get(&job.lane).filter(|info| job.sequence > info.ack_floor.stream_sequence) else {
                 return Ok(None);
             };
             if end_if_overdue(state, &job).await? {
                 return Ok(None);
             }
-            let is_delivered = job.sequence <= info.delivered.stream_sequence;
-            let job_state = if is_delivered { unfinished(state, &job.spec.id).await? } else { JobState::Queued };
+            let is_delivered = job.sequence <= info.delivered.stream_sequence || job.lane.is_of_groups();
+            let job_state = if is_delivered { unfinished(state, &job).await? } else { JobState::Queued };
             let StoredJob { lane, spec, .. } = job;
             Ok(Some(listed(spec.id, lane, job_state, spec.admitted_us)))
         };

@@ -1,5 +1,6 @@
 //! Jobs that are stored: how one stands, and how a coordinator ends it.
 
+mod groups;
 mod list;
 mod remove;
 mod submit;
@@ -34,28 +35,59 @@ pub async fn get(state: &State, id: &JobId) -> Result<Bytes, Failure> {
     if let Some(result) = state.jobs.result(id).await? {
         return Ok(result);
     }
-    let (job, _) = find(state, id).await?;
-    match job.spec.check_deadline() {
-        Ok(()) => Ok(JobResult::state(id.clone(), unfinished(state, id).await?).encode()),
-        Err(failure) => end(state, &job, failure).await,
+    let (job, body) = find(state, id).await?;
+    match result_by_now(state, &job, &body).await? {
+        Some(result) => Ok(result),
+        None => Ok(JobResult::state(id.clone(), unfinished(state, &job).await?).encode()),
     }
 }
 
+/// Ends a group whose parts have ended, and any job that is past its deadline. `body` is read only for a group.
+pub async fn result_by_now(state: &State, job: &StoredJob, body: &Bytes) -> Result<Option<Bytes>, Failure> {
+    if job.lane.is_of_groups() && !state.jobs.has_result(&job.spec.id).await? {
+        groups::conclude(state, job, body).await?;
+    }
+    if job.spec.check_deadline().is_err() {
+        end_if_overdue(state, job).await?;
+    }
+    state.jobs.result(&job.spec.id).await
+}
+
 /// The state of a job that has no result.
-async fn unfinished(state: &State, id: &JobId) -> Result<result::State, Failure> {
-    let attempt = state.jobs.last_attempt(id).await?;
-    let running = attempt.is_some_and(|attempt| !attempt.over && state.workers.is_alive(&attempt.worker));
+async fn unfinished(state: &State, job: &StoredJob) -> Result<result::State, Failure> {
+    let running = match job.lane.is_of_groups() {
+        true => groups::has_begun(state, &find(state, &job.spec.id).await?.1).await?,
+        false => {
+            let attempt = state.jobs.last_attempt(&job.spec.id).await?;
+            attempt.is_some_and(|attempt| !attempt.over && state.workers.is_alive(&attempt.worker))
+        }
+    };
     Ok(if running { result::State::Running } else { result::State::Queued })
 }
 
 /// Only writes the result. The worker that has the job, or pulls it later, finds that and stops.
 pub async fn cancel(state: &State, id: &JobId) -> Result<Bytes, Failure> {
-    if let Some(result) = state.jobs.result(id).await? {
-        return Ok(result);
+    let (job, body) = find(state, id).await?;
+    let result = cancel_one(state, &job, &body).await?;
+    // Also when the group has its result, so that asking again finishes what a fault cut short.
+    if job.lane.is_of_groups() && JobResult::decode(&result)?.state == result::State::Cancelled {
+        let cancel_part = async |part: JobId| match state.jobs.has_result(&part).await? {
+            true => Ok(Bytes::new()),
+            false => cancel_one(state, &find(state, &part).await?.0, &Bytes::new()).await,
+        };
+        groups::for_own_parts(id, &body, cancel_part).await?;
     }
-    let (job, _) = find(state, id).await?;
-    let cancelled = Failure::new(Code::Cancelled, "the job was cancelled; `job retry` submits it again");
-    end(state, &job, job.spec.check_deadline().err().unwrap_or(cancelled)).await
+    Ok(result)
+}
+
+async fn cancel_one(state: &State, job: &StoredJob, body: &Bytes) -> Result<Bytes, Failure> {
+    match result_by_now(state, job, body).await? {
+        Some(result) => Ok(result),
+        None if !state.jobs.is_stored(&job.spec.id).await? => Err(unknown(&job.spec.id)),
+        None => {
+            end(state, job, Failure::new(Code::Cancelled, "the job was cancelled; `job retry` submits it again")).await
+        }
+    }
 }
 
 /// For a job that was read a while ago. Returns whether it is over.
@@ -76,7 +108,7 @@ async fn end(state: &State, job: &StoredJob, why: Failure) -> Result<Bytes, Fail
     let id = &job.spec.id;
     let history = state.jobs.last_attempt(id).await?.map(|attempt| attempt.history()).unwrap_or_default();
     let result = JobResult::ended(&job.lane, &job.spec, history, Some(why));
-    state.jobs.put_result(job, &result, result.encode()).await?;
+    state.jobs.put_result(job, &result, result.encode(), None).await?;
     state.sweeper.job_ended();
     state.jobs.result(id).await?.ok_or_else(|| unknown(id))
 }

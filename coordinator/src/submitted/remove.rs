@@ -7,14 +7,22 @@ use ortyard_shared::limits::RESULT_NOTICED;
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Failure, JobId};
 
-use super::{finished, unknown};
+use super::{finished, groups, unknown};
 use crate::State;
 use crate::scan::stored_at;
 
 pub async fn delete(state: &State, id: &JobId) -> Result<Bytes, Failure> {
     let result = finished(state, id, "deleted").await?;
+    if let Some((_, body)) = state.jobs.job(id).await?.filter(|(job, _)| job.lane.is_of_groups()) {
+        let delete_part = async |part: JobId| delete_one(state, &part, finished(state, &part, "deleted").await?).await;
+        groups::for_own_parts(id, &body, delete_part).await?;
+    }
+    delete_one(state, id, result).await
+}
+
+async fn delete_one(state: &State, id: &JobId, result: JobResult) -> Result<Bytes, Failure> {
     let record = state.jobs.record(id, RESULT_TOKEN).await?.ok_or_else(|| unknown(id))?;
-    if result.worker.is_none() {
+    if result.worker.is_none() && result.error.is_some() {
         tokio::time::sleep(RESULT_NOTICED.saturating_sub(stored_at(record.time).elapsed())).await;
     }
     // Read while the job still holds its id, so that no record of a successor is among them.

@@ -1,25 +1,61 @@
 //! `submit` and `job.retry`
 
 use bytes::Bytes;
+use ortyard_shared::caller::json;
 use ortyard_shared::create_once::Written;
 use ortyard_shared::failure::quoted;
 use ortyard_shared::job::{Job, JobSpec};
 use ortyard_shared::job_store::StoredJob;
 use ortyard_shared::lane::Way;
-use ortyard_shared::options::{Options, Span};
+use ortyard_shared::options::{Options, Span, Switch};
 use ortyard_shared::result::{self, JobResult};
 use ortyard_shared::{Code, Digest, Failure, JobId};
 
 use super::remove::remove_records;
-use super::{find, finished, get};
+use super::{find, finished, get, groups};
 use crate::State;
 use crate::admission::{Admitted, admit};
+use crate::cache::Found;
 
-pub async fn submit(state: &State, model: &str, options: Options, body: Bytes) -> Result<Bytes, Failure> {
-    let may_be_used = options.id.as_ref().is_some_and(|id| !id.is_newly_generated());
-    let admitted = admit(state, Way::Submit, model, options, body).await?;
-    let job_state = store(state, &admitted, may_be_used).await?;
+pub async fn submit(state: &State, model: &str, options: Options, mut body: Bytes) -> Result<Bytes, Failure> {
+    if let Some(count) = options.parts {
+        body = json(&groups::parts_of(state, options.id.as_ref(), count, &body).await?);
+    }
+    accept(state, model, options, body).await
+}
+
+async fn accept(state: &State, model: &str, options: Options, body: Bytes) -> Result<Bytes, Failure> {
+    let asked = Asked {
+        id_may_be_used: options.id.as_ref().is_some_and(|id| !id.is_newly_generated()),
+        exact_version: options.digest.is_some(),
+    };
+    let mut admitted = admit(state, Way::Submit, model, options, body).await?;
+    let Admitted { lane, job: Job { spec, .. }, key, found, .. } = &mut admitted;
+    spec.cache_key = *key;
+    spec.twin = match (*key, &*found) {
+        (None, _) => None,
+        (_, Found::Output(_)) => Some(spec.id.clone()),
+        (Some(key), found) => state.cache.first_of(key, found, lane, spec).await,
+    };
+    let job_state = store(state, &admitted, asked).await?;
     Ok(JobResult::state(admitted.job.spec.id, job_state).encode())
+}
+
+#[derive(Clone, Copy)]
+struct Asked {
+    id_may_be_used: bool,
+    exact_version: bool,
+}
+
+/// If this fails, a worker runs the job.
+async fn answer_from_cache(state: &State, Admitted { lane, job, found, .. }: &Admitted, sequence: u64) {
+    if let Found::Output(output) = found {
+        let (stored, (result, encoded)) =
+            (StoredJob { lane: lane.clone(), spec: job.spec.clone(), sequence }, output.result_for(lane, &job.spec));
+        if let Err(error) = state.jobs.put_result(&stored, &result, encoded, None).await {
+            tracing::warn!(%error, "could not store a result from the cache");
+        }
+    }
 }
 
 /// Whether a finished or started job has the id. A job is removed before its records, and a new
@@ -36,16 +72,19 @@ async fn is_taken(state: &State, id: &JobId) -> Result<bool, Failure> {
 async fn store(
     state: &State,
     admitted @ Admitted { lane, job, .. }: &Admitted,
-    may_be_used: bool,
+    asked: Asked,
 ) -> Result<result::State, Failure> {
     let (id, mut refusal) = (&job.spec.id, None);
-    if !(may_be_used && is_taken(state, id).await?) {
+    if !(asked.id_may_be_used && is_taken(state, id).await?) {
         match state.room.claim(state, job.body.len()).await {
             Ok(_place) => {
                 let open = state.lanes.lane(lane).await?;
                 let written = state.jobs.put_job(lane, job).await?;
+                if let Written::Created(sequence) = written {
+                    answer_from_cache(state, admitted, sequence).await;
+                }
                 state.lanes.announce(&open);
-                if written == Written::Created {
+                if written != Written::AlreadyThere {
                     return Ok(result::State::Queued);
                 }
             }
@@ -63,9 +102,12 @@ async fn store(
         state.sweeper.release(job.spec.blob.iter().map(|blob| blob.name.clone()));
     }
     let Job { spec, body } = job;
-    if first.lane.model != lane.model || input_hash(&first.spec, &first_body) != input_hash(spec, body) {
-        let message =
-            format!("the id {} belongs to a job with another model or input; use a new id", quoted(id.as_str()));
+    let is_same_model = first.lane.model == lane.model && (first.lane.digest == lane.digest || !asked.exact_version);
+    if !is_same_model || input_hash(&first.spec, &first_body) != input_hash(spec, body) {
+        let message = format!(
+            "the id {} belongs to a job with another model, version or input; use a new id",
+            quoted(id.as_str())
+        );
         return Err(Failure::new(Code::IdConflict, message));
     }
     Ok(JobResult::decode(&get(state, id).await?)?.state)
@@ -77,13 +119,31 @@ fn input_hash(spec: &JobSpec, body: &[u8]) -> String {
 
 /// A new job with the old one's input and, unless `given` has others, its options. It runs on what
 /// the model's name means now, because a mended model is a usual reason to retry.
-pub async fn retry(state: &State, id: &JobId, given: Options) -> Result<Bytes, Failure> {
+pub async fn retry(state: &State, id: &JobId, mut given: Options) -> Result<Bytes, Failure> {
     finished(state, id, "retried").await?;
     if given.id.as_ref() == Some(id) {
         return Err(Failure::new(Code::IdConflict, "a retry is a new job; give it another Ortyard-Id, or none"));
     }
-    let (StoredJob { lane, spec, .. }, body) = find(state, id).await?;
+    let (job, mut body) = find(state, id).await?;
+    if job.lane.is_of_groups() {
+        body = groups::redo(state, &job, &body, &given.id.get_or_insert_with(JobId::generate).clone(), &given).await?;
+        (given.digest, given.superseded) = (Some(job.lane.digest.clone()), Some(Switch::On));
+    }
+    resubmit(state, job, body, given).await
+}
+
+pub async fn resubmit(
+    state: &State,
+    StoredJob { lane, spec, .. }: StoredJob,
+    body: Bytes,
+    given: Options,
+) -> Result<Bytes, Failure> {
+    let switched_off = |is_off: bool| is_off.then_some(Switch::Off);
     let options = Options {
+        // It is a group by having parts, however many its body lists.
+        parts: lane.is_of_groups().then_some(0),
+        stream: given.stream.or(switched_off(!spec.chunks)),
+        cache: given.cache.or(switched_off(spec.cache_key.is_none())),
         priority: given.priority.or(Some(lane.priority)),
         flavour: given.flavour.or(Some(lane.placement.flavour)),
         pool: given.pool.or(lane.placement.pool),
@@ -97,5 +157,5 @@ pub async fn retry(state: &State, id: &JobId, given: Options) -> Result<Bytes, F
     if let Some(blob) = &spec.blob {
         state.blobs().confirm(&blob.name, &blob.sha256).await?;
     }
-    submit(state, lane.model.as_str(), options, body).await
+    accept(state, lane.model.as_str(), options, body).await
 }

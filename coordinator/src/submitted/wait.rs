@@ -7,10 +7,11 @@ use futures_util::StreamExt;
 use ortyard_shared::caller::Caller;
 use ortyard_shared::job_store::JobStore;
 use ortyard_shared::options::{Options, Switch};
+use ortyard_shared::result::JobResult;
 use ortyard_shared::{Failure, JobId};
 use tokio::time::{Instant, sleep_until};
 
-use super::{find, get};
+use super::{find, get, result_by_now};
 use crate::State;
 use crate::runs::stopping;
 
@@ -38,30 +39,34 @@ pub async fn wait(state: &State, caller: &Caller<'_>, id: &JobId, options: &Opti
             caller.chunk(*sent, chunk).await;
         }
         match result {
-            Some(result) => return Ok(result),
+            Some(result) => {
+                if let Some(sent) = sent_chunks
+                    && let JobResult { cached: Some(true), output: Some(output), .. } = JobResult::decode(&result)?
+                {
+                    caller.chunks_of(output.get().as_bytes(), sent).await;
+                }
+                return Ok(result);
+            }
             None if Instant::now() >= give_up => return get(state, id).await,
             None => {}
         }
         result = tokio::select! {
-            Some(message) = news.next() => JobStore::result_in(message),
-            () = state.draining.cancelled() => return Err(stopping()),
-            () = sleep_until(next_look.min(give_up)) => {
-                let job = match &job {
-                    Some(job) => job,
-                    None => job.insert(find(state, id).await?.0),
-                };
-                let pause = (began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE).min(job.spec.time_left());
-                next_look = Instant::now() + pause.max(FIRST_LOOK);
-                let found = match job.spec.check_deadline() {
-                    Ok(()) => state.jobs.result(id).await,
-                    Err(_) => get(state, id).await.map(Some),
-                };
-                match found {
-                    // While NATS restarts, the caller is better served by more waiting than by an error.
-                    Err(fault) if fault.retryable => None,
-                    found => found?,
-                }
-            }
+                    Some(message) = news.next() => JobStore::result_in(message),
+                    () = state.draining.cancelled() => return Err(stopping()),
+                    () = sleep_until(next_look.min(give_up)) => {
+                        let (job, body) = match &job {
+        Some(job) => job,
+        // Only a group's body is needed, and another's may be large.
+        None => job.insert(find(state, id).await.map(|(job, body)| if job.lane.is_of_groups() { (job, body) } else { (job, Bytes::new()) })?),
         };
+                        let pause = (began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE).min(job.spec.time_left());
+                        next_look = Instant::now() + pause.max(FIRST_LOOK);
+                        match result_by_now(state, job, body).await {
+        // While NATS restarts, the caller is better served by more waiting than by an error.
+                            Err(fault) if fault.retryable => None,
+                            found => found?,
+                        }
+                    }
+                };
     }
 }

@@ -4,6 +4,7 @@
 //! Every coordinator sweeps. All removal is by sequence, so two that meet do no harm.
 
 mod deadlines;
+mod groups;
 mod models;
 mod objects;
 mod retention;
@@ -108,7 +109,10 @@ async fn sweep_lanes(state: &State, deadlines: &mut HashMap<Lane, Deadlines>) {
     let lanes = state.lanes.last_seen_with_work();
     deadlines.retain(|lane, _| lanes.contains_key(lane));
     for (lane, info) in lanes {
-        let is_served = state.workers.any_ready(&lane.placement);
+        if lane.is_of_groups() {
+            report("end the groups whose parts have ended", groups::conclude(state, &info).await);
+        }
+        let is_served = !lane.is_of_groups() && state.workers.any_ready(&lane.placement);
         report(
             "end the jobs that are past their deadline",
             deadlines.entry(lane).or_default().enforce(state, &info).await,

@@ -1,33 +1,41 @@
 //! The capabilities. A new one is a module here, its wire types in `ortyard-shared`, and a line in [`ALL`].
 
 pub mod embed;
+mod scoring;
 mod tensor;
+mod text;
 
 use std::marker::PhantomData;
 use std::path::Path;
 
 use ortyard_shared::capability::{Input, InputCheck};
-use ortyard_shared::frames::LoadOrder;
-use ortyard_shared::manifest::Manifest;
+use ortyard_shared::frames::{LoadOrder, Ready};
+use ortyard_shared::manifest::{GRAPH_FILE, Manifest};
 use ortyard_shared::{Failure, Name};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::describe::{Candidate, Paths};
+use crate::device::library_version;
 use crate::engine::{self, Batches, Link, Model};
+use crate::onnx::GraphFacts;
 use crate::session::Session;
 
 /// In the order of detection. The last takes any model.
 const ALL: &[&dyn AnyCapability] = &[
-    &Registered::<embed::Embedder>(PhantomData), //
+    &Registered::<embed::Embedder>(PhantomData),
+    &Registered::<scoring::rerank::Reranker>(PhantomData),
+    &Registered::<scoring::classify::Classifier>(PhantomData),
     &Registered::<tensor::TensorModel>(PhantomData),
 ];
 
 /// How the command line turns a user's files into jobs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileForm {
-    /// A text a line. Jobs are `{"texts": […]}`, and outputs have `items`, one for each text.
-    Texts,
+    /// Rows of text. Each gets a vector, or one for each of its windows.
+    Vectors,
+    /// Rows of text. Each gets scored labels.
+    Labels,
     /// A file, or a line of a `.jsonl` file, is the body of one job.
     Bodies,
 }
@@ -55,8 +63,7 @@ trait Capability: Model {
 }
 
 pub struct Loaded {
-    pub(crate) runs_on_cpu: bool,
-    pub(crate) divisible: bool,
+    pub(crate) ready: Ready,
     /// Serves the model on the pipes to the worker.
     pub(crate) serve: Box<dyn FnOnce(Link) -> anyhow::Result<()>>,
 }
@@ -109,11 +116,15 @@ impl<C: Capability> AnyCapability for Registered<C> {
         let session = Session::load(order, manifest.allow_tf32)?;
         let (runs_on_cpu, model) = (session.runs_on_cpu, C::load(manifest.options()?, &order.folder, session)?);
         let (batches, slots) = (Batches::warm_up(&model, !runs_on_cpu)?, order.slots);
-        Ok(Loaded {
+        // Read here and not kept in the manifest, so that it is known of a model whenever it was added.
+        let is_random = GraphFacts::read(&order.folder.join(GRAPH_FILE)).map_or(true, |graph| graph.is_random);
+        let ready = Ready {
+            version: library_version(&order.runtime.library)?,
             runs_on_cpu,
             divisible: C::DIVISIBLE,
-            serve: Box::new(move |link| engine::serve(model, batches, slots, link)),
-        })
+            is_random,
+        };
+        Ok(Loaded { ready, serve: Box::new(move |link| engine::serve(model, batches, slots, C::DIVISIBLE, link)) })
     }
 }
 

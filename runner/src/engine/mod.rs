@@ -49,6 +49,7 @@ pub fn serve<M: Model>(
     model: M,
     batches: Batches,
     slots: usize,
+    spare_thread: bool,
     Link { mut orders, outbox }: Link,
 ) -> anyhow::Result<()> {
     // A runner with a dead slot would hold its jobs for ever; a dead runner's jobs are run again.
@@ -57,8 +58,9 @@ pub fn serve<M: Model>(
         print_panic(panic);
         exit_now(101)
     }));
-    let interrupts: Vec<Interrupt> = (0..slots).map(|_| Interrupt::new()).collect::<Result<_, _>>()?;
-    let (queue, reported_busy) = (Mutex::new(Queue::new(&interrupts)), AtomicUsize::new(0));
+    let interrupts: Vec<Interrupt> =
+        (0..slots + usize::from(spare_thread)).map(|_| Interrupt::new()).collect::<Result<_, _>>()?;
+    let (queue, reported_busy) = (Mutex::new(Queue::new(&interrupts, slots)), AtomicUsize::new(0));
     let engine = Arc::new(Engine { model, batches, outbox, queue, reported_busy, work_arrived: Condvar::new() });
     for (slot, interrupt) in interrupts.into_iter().enumerate() {
         let engine = engine.clone();
@@ -109,8 +111,7 @@ impl<M: Model> Engine<M> {
         let mut queue = self.queue();
         loop {
             queue = self.wait_for_work(queue);
-            queue.busy_slots += 1;
-            let jobs = queue.take_unread();
+            let (rank, jobs) = (queue.occupy(), queue.take_unread());
             match jobs.first() {
                 None => {
                     let batch = self.start_batch(&mut queue);
@@ -133,7 +134,7 @@ impl<M: Model> Engine<M> {
                 }
             }
             queue = self.queue();
-            queue.busy_slots -= 1;
+            queue.vacate(rank);
             if let Some(ticket) = queue.end_batch(slot) {
                 self.outbox.send(&FromRunner::Job(ticket, JobEvent::Dropped), &[]);
             }
@@ -141,11 +142,11 @@ impl<M: Model> Engine<M> {
     }
 
     fn wait_for_work<'a>(&'a self, mut queue: MutexGuard<'a, Queue<M>>) -> MutexGuard<'a, Queue<M>> {
-        let must_wait = |queue: &mut Queue<M>| queue.is_empty() || queue.spare_slots() == 0;
+        let must_wait = |queue: &mut Queue<M>| queue.spare_slots() == 0;
         if !must_wait(&mut queue) {
             return queue;
         }
-        if queue.is_empty() && queue.busy_slots == 0 {
+        if queue.is_empty() && queue.busy_slots() == 0 {
             queue.cancelled.clear();
         }
         self.report_busy_slots(&queue);
@@ -157,7 +158,7 @@ impl<M: Model> Engine<M> {
     /// Unlocks the queue, and wakes a slot for what is in it.
     fn leave(&self, queue: MutexGuard<'_, Queue<M>>) {
         self.report_busy_slots(&queue);
-        let wake = queue.spare_slots() > 0 && !queue.is_empty();
+        let wake = queue.spare_slots() > 0;
         drop(queue);
         if wake {
             self.work_arrived.notify_one();
@@ -165,8 +166,9 @@ impl<M: Model> Engine<M> {
     }
 
     fn report_busy_slots(&self, queue: &Queue<M>) {
-        if self.reported_busy.swap(queue.busy_slots, Relaxed) != queue.busy_slots {
-            self.outbox.send(&FromRunner::BusySlots(queue.busy_slots), &[]);
+        let busy = queue.busy_slots();
+        if self.reported_busy.swap(busy, Relaxed) != busy {
+            self.outbox.send(&FromRunner::BusySlots(busy), &[]);
         }
     }
 
@@ -191,7 +193,14 @@ impl<M: Model> Engine<M> {
                 Ok(split) => split,
                 Err(failure) => {
                     if may_finish(order.ticket) {
-                        progress::finish(&self.outbox, order.ticket, Err(failure), Duration::ZERO, began.elapsed());
+                        progress::finish(
+                            &self.outbox,
+                            order.ticket,
+                            Err(failure),
+                            false,
+                            Duration::ZERO,
+                            began.elapsed(),
+                        );
                     }
                     continue;
                 }

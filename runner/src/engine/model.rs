@@ -24,13 +24,18 @@ pub trait Model: Sized + Send + Sync + 'static {
     /// One answer for each piece. A batch that fails is tried again in halves.
     fn run(&self, pieces: &[&Self::Piece]) -> Result<Vec<Self::Answer>, Failure>;
 
-    /// How many answers make a chunk, for a job of this many parts that is worth streaming.
-    fn chunk_length(&self, _parts: usize) -> Option<usize> {
-        None
+    /// Whether this answer fails its part alone. A job with such a part is not cached.
+    fn is_failure(_answer: &Self::Answer) -> bool {
+        false
     }
 
-    /// The JSON of the chunk that starts at part number `offset`.
-    fn chunk(&self, _request: &Self::Request, _offset: usize, _answers: &[Outcome<Self>]) -> Vec<u8> {
+    /// For each chunk of a job, how many of its parts must be answered.
+    fn chunk_ends(&self, _request: &Self::Request) -> Vec<usize> {
+        Vec::new()
+    }
+
+    /// The JSON of a chunk, counted from 0. `answers` begin with the job's first part.
+    fn chunk(&self, _request: &Self::Request, _number: usize, _answers: &[Outcome<Self>]) -> Vec<u8> {
         Vec::new()
     }
 

@@ -13,7 +13,7 @@ use super::model::{Model, Outcome};
 pub struct Progress<M: Model> {
     pub ticket: Ticket,
     pub started: OnceLock<Instant>,
-    chunk_length: Option<usize>,
+    chunk_ends: Vec<usize>,
     gathered: Mutex<Gathered<M>>,
 }
 
@@ -39,7 +39,7 @@ impl<M: Model> Progress<M> {
         Self {
             ticket: order.ticket,
             started: OnceLock::new(),
-            chunk_length: model.chunk_length(answers.len()).filter(|_| order.chunks),
+            chunk_ends: if order.chunks { model.chunk_ends(&request) } else { Vec::new() },
             gathered: Mutex::new(Gathered { request, leading, early: answers, chunked: 0, slot_time }),
         }
     }
@@ -56,18 +56,17 @@ impl<M: Model> Progress<M> {
             job.leading.push(answer);
         }
         let (done, parts) = (job.leading.len(), job.early.len());
-        if let Some(length) = self.chunk_length {
-            while job.chunked < done && (job.chunked + length <= done || done == parts) {
-                let answers = &job.leading[job.chunked..done.min(job.chunked + length)];
-                let event = JobEvent::Chunk((job.chunked / length + 1) as u32);
-                outbox.send(&FromRunner::Job(self.ticket, event), &model.chunk(&job.request, job.chunked, answers));
-                job.chunked += answers.len();
-            }
+        while self.chunk_ends.get(job.chunked).is_some_and(|end| *end <= done) {
+            let chunk = model.chunk(&job.request, job.chunked, &job.leading);
+            job.chunked += 1;
+            outbox.send(&FromRunner::Job(self.ticket, JobEvent::Chunk(job.chunked as u32)), &chunk);
         }
         if done == parts {
+            let is_flawless =
+                job.leading.iter().all(|answer| answer.as_ref().is_ok_and(|answer| !M::is_failure(answer)));
             let output = model.output(&job.request, std::mem::take(&mut job.leading));
             let run_time = self.started.get().map(Instant::elapsed).unwrap_or_default();
-            finish(outbox, self.ticket, output, run_time, job.slot_time);
+            finish(outbox, self.ticket, output, is_flawless, run_time, job.slot_time);
         }
     }
 }
@@ -76,6 +75,7 @@ pub fn finish(
     outbox: &Outbox,
     ticket: Ticket,
     output: Result<(OutputKind, Vec<u8>), Failure>,
+    is_flawless: bool,
     run_time: Duration,
     slot_time: Duration,
 ) {
@@ -84,5 +84,5 @@ pub fn finish(
         Ok((kind, payload)) => (Ok(kind), payload),
         Err(failure) => (Err(failure), Vec::new()),
     };
-    outbox.send(&FromRunner::Job(ticket, JobEvent::Finished { outcome, run_time, slot_time }), &payload);
+    outbox.send(&FromRunner::Job(ticket, JobEvent::Finished { outcome, is_flawless, run_time, slot_time }), &payload);
 }

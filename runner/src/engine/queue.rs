@@ -25,7 +25,8 @@ pub struct Queue<M: Model> {
     /// Started jobs that nobody waits for.
     pub cancelled: HashSet<Ticket>,
     slots: Vec<Slot>,
-    pub busy_slots: usize,
+    /// How many slots are busy with work of each rank.
+    busy: [usize; RANKS],
     /// How many slots the worker allows this model at the moment.
     pub width: usize,
 }
@@ -46,7 +47,7 @@ struct Slot {
 }
 
 impl<M: Model> Queue<M> {
-    pub fn new(interrupts: &[Interrupt]) -> Self {
+    pub fn new(interrupts: &[Interrupt], width: usize) -> Self {
         let slot = |interrupt: &Interrupt| Slot { interrupt: interrupt.clone(), batch: Vec::new(), stopped_for: None };
         Self {
             unread: BTreeMap::new(),
@@ -54,8 +55,8 @@ impl<M: Model> Queue<M> {
             unstarted: HashSet::new(),
             cancelled: HashSet::new(),
             slots: interrupts.iter().map(slot).collect(),
-            busy_slots: 0,
-            width: interrupts.len(),
+            busy: [0; RANKS],
+            width,
         }
     }
 
@@ -63,9 +64,30 @@ impl<M: Model> Queue<M> {
         self.unread.is_empty() && self.pieces.is_empty()
     }
 
-    /// How many more slots may take work.
+    fn best_rank(&self) -> Option<u8> {
+        self.unread.first_key_value().map(|((rank, _), _)| *rank).into_iter().chain(self.pieces.best_rank()).min()
+    }
+
+    pub fn busy_slots(&self) -> usize {
+        self.busy.iter().sum()
+    }
+
+    /// How many more threads may take what is waiting. Work of a worse rank does not count against
+    /// the width, so where there is a thread to spare a better job need not wait for a batch to end.
     pub fn spare_slots(&self) -> usize {
-        self.width.min(self.slots.len()).saturating_sub(self.busy_slots)
+        let Some(rank) = self.best_rank() else { return 0 };
+        self.width.saturating_sub(self.busy[..=rank as usize].iter().sum()).min(self.slots.len() - self.busy_slots())
+    }
+
+    /// Counts a slot as busy with what is first in line, and returns its rank for [`Self::vacate`].
+    pub fn occupy(&mut self) -> usize {
+        let rank = self.best_rank().expect("a slot is woken only for work") as usize;
+        self.busy[rank] += 1;
+        rank
+    }
+
+    pub fn vacate(&mut self, rank: usize) {
+        self.busy[rank] -= 1;
     }
 
     pub fn add(&mut self, job: JobOrder, input: Bytes) {

@@ -37,6 +37,7 @@ pub struct GraphFacts {
     pub external_files: BTreeMap<String, u64>,
     /// The graph quantises with one scale for a whole batch, so batch-mates change each other's answers.
     pub shares_scales: bool,
+    pub is_random: bool,
     /// Each row of each output provably depends only on the same row of the inputs.
     pub independent_rows: bool,
 }
@@ -61,6 +62,7 @@ impl GraphFacts {
             signature,
             external_files: survey.external_files,
             shares_scales: survey.shares_scales,
+            is_random: survey.is_random,
         })
     }
 }
@@ -104,6 +106,7 @@ fn output_spec(output: &proto::ValueInfo) -> Option<TensorSpec> {
 struct Survey {
     external_files: BTreeMap<String, u64>,
     shares_scales: bool,
+    is_random: bool,
 }
 
 impl Survey {
@@ -116,6 +119,12 @@ impl Survey {
     fn node(&mut self, node: &proto::Node) {
         // DynamicQuantizeLinear, and ONNX Runtime's operators that have it fused in.
         self.shares_scales |= node.op_type.starts_with("DynamicQuantize");
+        self.is_random |= match node.op_type.as_str() {
+            "Bernoulli" | "Multinomial" | "Sampling" => true,
+            // Its third input can turn training on.
+            "Dropout" => node.input.get(2).is_some_and(|training| !training.is_empty()),
+            other => other.starts_with("Random") || other.ends_with("Dropout"),
+        };
         node.attribute.iter().for_each(|attribute| self.attribute(attribute));
     }
 

@@ -3,11 +3,13 @@
 use std::borrow::Cow;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use serde::de::Error;
 use serde::{Deserialize, Serialize, Serializer};
+use serde_json::value::RawValue;
 
 use super::Input;
-use crate::limits::MAX_TEXTS_PER_JOB;
-use crate::{Code, Failure};
+use super::text::{Item, LongTexts, check_texts};
+use crate::Failure;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,6 +22,9 @@ pub struct EmbedInput<'a> {
     pub long: Option<LongTexts>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub encoding: Option<VectorEncoding>,
+    /// Comes back unchanged in the output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub echo: Option<&'a RawValue>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,16 +32,6 @@ pub struct EmbedInput<'a> {
 pub enum TextKind {
     Query,
     Passage,
-}
-
-/// What becomes of a text that is longer than the model reads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LongTexts {
-    /// This version makes no windows, so such a text is refused.
-    Windows,
-    Refuse,
-    Truncate,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,60 +46,40 @@ pub enum VectorEncoding {
 impl<'a> EmbedInput<'a> {
     pub fn parse(input: Input<'a>) -> Result<Self, Failure> {
         let parsed: Self = input.parse_json(r#"{"texts": ["…"]}"#)?;
-        match parsed.texts.len() {
-            0 => Err(Failure::invalid("`texts` is empty; send at least one text")),
-            1..=MAX_TEXTS_PER_JOB => Ok(parsed),
-            count => Err(Failure::new(
-                Code::TooLarge,
-                format!("{count} texts is over the limit of {MAX_TEXTS_PER_JOB} a job; split the job"),
-            )),
-        }
+        check_texts(&parsed.texts).map(|()| parsed)
     }
 }
 
 #[derive(Debug, Serialize)]
 pub struct EmbedOutput<'a> {
-    pub items: Vec<Item<'a>>,
+    pub items: Vec<Item<'a, Embedded<'a>>>,
     /// Unknown only if the graph does not state it and no text had a vector.
     pub dimensions: Option<usize>,
     pub distance: &'a str,
     pub normalised: bool,
-}
-
-/// The items of a job from `offset` on, sent as soon as they and all before them are done.
-#[derive(Debug, Serialize)]
-pub struct EmbedChunk<'a> {
-    pub offset: usize,
-    pub items: Vec<Item<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub echo: Option<&'a RawValue>,
 }
 
 #[derive(Debug, Serialize)]
 #[serde(untagged)]
-pub enum Item<'a> {
-    Embedded {
+pub enum Embedded<'a> {
+    Whole {
         vector: Vector<'a>,
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         truncated: bool,
     },
-    Failed {
-        error: ItemError<'a>,
+    InWindows {
+        windows: Vec<Window<Vector<'a>>>,
     },
 }
 
-#[derive(Debug, Serialize)]
-pub struct ItemError<'a> {
-    #[serde(flatten)]
-    pub failure: &'a Failure,
-    pub index: usize,
-    #[serde(flatten)]
-    pub tokens: Option<TokenExcess>,
-}
-
-/// Counts of content tokens: the model's special tokens are left out of both.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct TokenExcess {
-    pub tokens_total: usize,
-    pub tokens_limit: usize,
+/// The vector of the text's UTF-8 bytes from `start` up to `end`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Window<V> {
+    pub start: usize,
+    pub end: usize,
+    pub vector: V,
 }
 
 #[derive(Debug)]
@@ -116,5 +91,20 @@ impl Serialize for Vector<'_> {
             VectorEncoding::Float => self.0.serialize(serializer),
             VectorEncoding::Base64 => STANDARD.encode(bytemuck::cast_slice(self.0)).serialize(serializer),
         }
+    }
+}
+
+/// A vector that is read in either encoding, and written as floats.
+#[derive(Debug, Serialize)]
+pub struct Floats(pub Vec<f32>);
+
+impl<'de> Deserialize<'de> for Floats {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = <&RawValue>::deserialize(deserializer)?.get();
+        let floats = match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+            Some(base64) => bytemuck::pod_collect_to_vec(&STANDARD.decode(base64).map_err(D::Error::custom)?),
+            None => serde_json::from_str(json).map_err(D::Error::custom)?,
+        };
+        Ok(Self(floats))
     }
 }

@@ -1,9 +1,11 @@
 //! The input and output types of each capability, and the one thing a coordinator needs of any.
 
 pub mod embed;
+pub mod scoring;
 pub mod tensor;
 mod tensor_json;
 mod tensor_safetensors;
+pub mod text;
 
 use serde::Deserialize;
 

@@ -2,6 +2,8 @@ pub mod downloads;
 pub mod graphs;
 pub mod nvidia;
 pub mod process;
+pub mod tables;
+pub mod toys;
 mod waiting;
 
 use std::path::{Path, PathBuf};
@@ -48,6 +50,10 @@ impl Farm {
             ortyard().args(["up", "--port", "0", "--data-dir"]).arg(folder.path().join("data")).args(flags),
         )
         .await;
+        Self::of(up, folder).await
+    }
+
+    pub async fn of(up: Daemon, folder: TempDir) -> Self {
         let url = up.ready_line.rsplit(' ').next().unwrap().to_owned();
         Self { client: Client::connect(&ConnectSettings::new(&url)).await.unwrap(), up, url, folder }
     }

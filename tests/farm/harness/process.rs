@@ -26,7 +26,8 @@ pub fn program(path: impl AsRef<std::ffi::OsStr>) -> Command {
             command.env_remove(name);
         }
     }
-    command.env("ORTYARD_FLAVOUR", "cpu");
+    // Most tests send one input many times, and mean each job to run.
+    command.env("ORTYARD_FLAVOUR", "cpu").env("ORTYARD_CACHE", "off");
     command.env("ORTYARD_HOME", home()).env("ORT_DISABLE_TELEMETRY", "1").env("NATS_URL", "nats://127.0.0.1:1");
     tie_to_parent(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()));
     command

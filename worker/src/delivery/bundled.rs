@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use ortyard_shared::bundle::{self, JobBundle, News, Report};
+use ortyard_shared::cache::Reuse;
 use ortyard_shared::history::{Attempt, History};
 use ortyard_shared::job::Job;
 use ortyard_shared::lane::Lane;
@@ -28,7 +29,7 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
         history.attempts += lost_workers;
         let fail = |history, failure| {
             let result = JobResult::ended(lane, &job.spec, history, Some(failure));
-            (News::Finished { slot_time: Duration::MAX }, result.encode(), None)
+            (News::Finished { slot_time: Duration::MAX, reuse: Reuse::No }, result.encode(), None)
         };
         let (news, reply, slot_time) = if lost_workers >= MAX_CRASHES {
             let message =
@@ -36,7 +37,9 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
             fail(history, Failure::new(Code::WorkerLost, message))
         } else {
             match execute(state, lane, &job, history, &caller).await {
-                Ended::With { encoded, slot_time, .. } => (News::Finished { slot_time }, encoded, Some(slot_time)),
+                Ended::With { encoded, slot_time, reuse, .. } => {
+                    (News::Finished { slot_time, reuse }, encoded, Some(slot_time))
+                }
                 Ended::PutBack { history, pause } => (News::PutBack { history, pause }, Bytes::new(), None),
                 Ended::Fault { history, fault } => match Box::pin(pause_after(state, lane, &job, &fault)).await {
                     Some(pause) => (News::PutBack { history, pause }, Bytes::new(), None),

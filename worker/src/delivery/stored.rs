@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use ortyard_shared::clock::Timestamp;
 use ortyard_shared::history::{Attempt, Cause, History};
 use ortyard_shared::job::Job;
-use ortyard_shared::job_store::{RESULT_TOKEN, StoredJob, decode_spec};
+use ortyard_shared::job_store::{RESULT_TOKEN, StoredJob, Twin, decode_spec};
 use ortyard_shared::limits::{LEASE_RENEWAL, RESULT_NOTICED};
 use ortyard_shared::{Failure, JobId};
 
@@ -24,6 +24,10 @@ const FRESH: Duration = Duration::from_millis(250);
 /// The deliveries after which a job is recorded before it starts.
 const UNSUSPECTED_DELIVERIES: u32 = 2;
 
+/// A job waits this long for an identical one, and is then put back so that it keeps no other waiting.
+const TWIN_WAIT: Duration = Duration::from_millis(100);
+const TWIN_PAUSE: Duration = Duration::from_secs(1);
+
 const NOTHING_TO_DO: Settlement = (AckKind::Ack, Some(Duration::ZERO));
 
 pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Settlement> {
@@ -36,10 +40,13 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
     }
     let history = if delivery.count > 1 { store.history().await? } else { History::default() };
     let run = async {
+        if let Some(settled) = store.wait_for_twin().await? {
+            return Ok(settled);
+        }
         match execute(state, &stored.lane, &job, history, &store).await {
-            Ended::With { result, encoded, slot_time } => {
+            Ended::With { result, encoded, reuse, slot_time } => {
                 // Stored before the acknowledgement: swapped, a crash between them would lose the job.
-                store.write(|| state.jobs.put_result(&stored, &result, encoded.clone())).await;
+                store.write(|| state.jobs.put_result(&stored, &result, encoded.clone(), Some(reuse))).await;
                 Ok((AckKind::Ack, Some(slot_time)))
             }
             Ended::PutBack { pause, .. } => Ok((AckKind::Nak(Some(pause).filter(|pause| !pause.is_zero())), None)),
@@ -92,6 +99,33 @@ impl<'a> Store<'a> {
                 () = tokio::time::sleep(LEASE_RENEWAL) => {}
             }
         }
+    }
+
+    /// `None` if the job has to run itself.
+    async fn wait_for_twin(&self) -> Result<Option<Settlement>, Failure> {
+        let (StoredJob { lane, spec, .. }, jobs) = (self.job, &self.state.jobs);
+        let Some((twin, key)) = spec.twin.as_ref().zip(spec.cache_key) else { return Ok(None) };
+        let mut found = jobs.twin(twin, key).await?;
+        if matches!(found, Twin::NoResult) {
+            let mut news = jobs.watch(twin, RESULT_TOKEN).await?;
+            if !jobs.has_result(twin).await? {
+                let _ = tokio::time::timeout(TWIN_WAIT, news.next()).await;
+            }
+            found = jobs.twin(twin, key).await?;
+        }
+        Ok(match found {
+            Twin::NoResult if *twin != spec.id && spec.check_deadline().is_ok() && jobs.is_stored(twin).await? => {
+                Some((AckKind::Nak(Some(TWIN_PAUSE)), None))
+            }
+            Twin::NoResult => None,
+            _ if *twin == spec.id => Some(NOTHING_TO_DO),
+            Twin::Spoilt => None,
+            Twin::Answered(output) => {
+                let (result, encoded) = output.result_for(lane, spec);
+                self.write(|| jobs.put_result(self.job, &result, encoded.clone(), None)).await;
+                Some(NOTHING_TO_DO)
+            }
+        })
     }
 
     async fn history(&self) -> Result<History, Failure> {

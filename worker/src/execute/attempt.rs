@@ -172,7 +172,8 @@ impl<L: Listener> Execution<'_, L> {
                     alarm.as_mut().reset(now + self.time_left(now).unwrap_or_default().min(WORTH_RECORDING));
                 }
                 Some((JobEvent::Chunk(seq), chunk)) => Box::pin(self.pass_on(seq, chunk)).await?,
-                Some((JobEvent::Finished { outcome, run_time, slot_time }, output)) => {
+                Some((JobEvent::Finished { outcome, is_flawless, run_time, slot_time }, output)) => {
+                    (self.is_flawless, self.is_random) = (is_flawless, sent.runner.ready().is_random);
                     (self.run_time, self.slot_time) = (run_time, slot_time);
                     return Ok(Outcome::Answered(outcome.map(|kind| (kind, output))));
                 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use attempt::Outcome;
 use bytes::Bytes;
 use ortyard_shared::blobs::Bucket;
+use ortyard_shared::cache::Reuse;
 use ortyard_shared::clock::{Timestamp, millis};
 use ortyard_shared::frames::OutputKind;
 use ortyard_shared::history::{Attempt, Cause, History};
@@ -39,6 +40,7 @@ pub enum Ended {
     With {
         result: Box<JobResult>,
         encoded: Bytes,
+        reuse: Reuse,
         slot_time: Duration,
     },
     PutBack {
@@ -61,6 +63,8 @@ struct Execution<'a, L> {
     alone: bool,
     /// The listener has been told of this attempt.
     is_recorded: bool,
+    is_flawless: bool,
+    is_random: bool,
     flavour: Flavour,
     load_time: Duration,
     run_time: Duration,
@@ -83,6 +87,8 @@ pub async fn execute(state: &Arc<State>, lane: &Lane, job: &Job, history: Histor
         history,
         alone: false,
         is_recorded: false,
+        is_flawless: false,
+        is_random: false,
         flavour: state.device.flavour,
         load_time: Duration::ZERO,
         run_time: Duration::ZERO,
@@ -196,8 +202,14 @@ impl<L: Listener> Execution<'_, L> {
             }),
             ..JobResult::ended(lane, spec, history.clone(), output.as_ref().err().cloned())
         });
+        let mut reuse = if self.is_random { Reuse::Never } else { Reuse::No };
         let encoded = match &output {
-            Ok((OutputKind::Json, json)) if json.len() <= state.farm.inline_limit() => result.encode_with_output(json),
+            Ok((OutputKind::Json, json)) if json.len() <= state.farm.inline_limit() => {
+                if self.is_flawless && !self.is_random {
+                    reuse = Reuse::Yes { flavour, output_bytes: json.len() };
+                }
+                result.encode_with_output(json)
+            }
             Ok((_, bytes)) => {
                 result.output_ref = Some(Box::pin(Bucket::blobs(&state.farm).put_new("output", bytes)).await?);
                 result.encode()
@@ -208,6 +220,6 @@ impl<L: Listener> Execution<'_, L> {
             Box::pin(peers::tell_of_success(state, worker, &lane.digest)).await;
         }
         state.jobs_done.fetch_add(1, Relaxed);
-        Ok(Ended::With { result, encoded, slot_time })
+        Ok(Ended::With { result, encoded, reuse, slot_time })
     }
 }

@@ -263,7 +263,7 @@ impl Runner {
     }
 
     pub fn busy_slots(&self) -> usize {
-        self.busy_slots.load(Relaxed)
+        self.busy_slots.load(Relaxed).min(self.slots)
     }
 
     pub async fn stop(&self) {

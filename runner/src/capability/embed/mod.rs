@@ -1,50 +1,54 @@
-//! `embed`: a vector for each text.
+//! `embed`: a vector for each text, or for each window of a long one.
 
+mod dense;
 mod describe;
 mod options;
 mod pooling;
 mod recipe;
-mod tokens;
 
+use std::ops::Range;
 use std::path::Path;
 
+use ortyard_shared::Failure;
 use ortyard_shared::capability::Input;
-use ortyard_shared::capability::embed::{
-    EmbedChunk, EmbedInput, EmbedOutput, Item, ItemError, LongTexts, TextKind, Vector, VectorEncoding,
-};
+use ortyard_shared::capability::embed::{EmbedInput, EmbedOutput, Embedded, TextKind, Vector, VectorEncoding, Window};
+use ortyard_shared::capability::text::{Chunk, Item, ItemError, LongTexts};
 use ortyard_shared::frames::OutputKind;
-use ortyard_shared::{Code, Failure};
+use serde_json::value::RawValue;
 
+use dense::Dense;
+use options::Options;
 pub use options::Pooling;
-use options::{Options, TOKENIZER_FILE};
-use tokens::{Refusal, TextReader, Tokens};
 
+use super::text::tokens::{Refusal, TextReader, Tokens};
+use super::text::{self, Encoder, SAMPLE_TEXT, TOKENIZER_FILE};
 use super::{Capability, FileForm};
 use crate::describe::{Candidate, Paths};
 use crate::engine::{Budget, Model, Outcome, Part, Size};
 use crate::session::Session;
 
-/// On a CPU, larger batches fall out of the cache and run slower.
-const BATCH_TOKENS: usize = 256;
-/// About what one more run costs, in tokens: more padding than this is better run apart.
-const PADDING_TOKENS: usize = 24;
-const TEXTS_A_CHUNK: usize = 32;
-const SAMPLE_TEXT: &str = "The last frames of the shot are still waiting for a free worker.";
-
 pub struct Embedder {
     options: Options,
-    reader: TextReader,
-    session: Session,
+    encoder: Encoder,
+    dense: Vec<Dense>,
+}
+
+pub struct Request {
+    encoding: VectorEncoding,
+    echo: Option<Box<RawValue>>,
+    /// The parts of each text.
+    texts: Vec<Range<usize>>,
 }
 
 pub struct Embedding {
     vector: Vec<f32>,
     truncated: bool,
+    window: Option<Range<usize>>,
 }
 
 impl Capability for Embedder {
     const NAME: &'static str = "embed";
-    const FILE_FORM: FileForm = FileForm::Texts;
+    const FILE_FORM: FileForm = FileForm::Vectors;
     const DIVISIBLE: bool = true;
     type Options = Options;
 
@@ -57,7 +61,9 @@ impl Capability for Embedder {
     }
 
     fn check_files(options: &Options, paths: &Paths) -> Result<(), Failure> {
-        TextReader::load(&paths[TOKENIZER_FILE], options).map(drop)
+        let reader = TextReader::load(&paths[TOKENIZER_FILE], options.max_tokens, options.lowercase)?;
+        options.prompts.all().try_for_each(|prompt| reader.prompt(prompt).map(drop))?;
+        options.dense.iter().try_for_each(|layer| Dense::load(&paths[&layer.file], layer.activation).map(drop))
     }
 
     fn check(_: &Options, input: Input<'_>) -> Result<(), Failure> {
@@ -69,101 +75,115 @@ impl Capability for Embedder {
     }
 
     fn load(options: Options, folder: &Path, session: Session) -> Result<Self, Failure> {
-        Ok(Self { reader: TextReader::load(&folder.join(TOKENIZER_FILE), &options)?, options, session })
+        let reader = TextReader::load(&folder.join(TOKENIZER_FILE), options.max_tokens, options.lowercase)?;
+        let (inputs, output) = (options.inputs.clone(), options.output.clone());
+        let dense = options.dense.iter().map(|layer| Dense::load(&folder.join(&layer.file), layer.activation));
+        let encoder = Encoder { reader, session, inputs, output, batch: options.batch };
+        Ok(Self { dense: dense.collect::<Result<_, _>>()?, encoder, options })
     }
 }
 
 impl Model for Embedder {
-    type Request = VectorEncoding;
+    type Request = Request;
     type Piece = Tokens;
     type Answer = Result<Embedding, Refusal>;
 
     fn budget(&self) -> Budget {
-        // Without a mask the model would read the padding.
-        let masked = self.options.inputs.iter().any(|spec| spec.name == "attention_mask");
-        Budget {
-            cost: if self.options.batch { BATCH_TOKENS } else { 0 },
-            padding: if masked { PADDING_TOKENS } else { 0 },
-        }
+        self.encoder.budget()
     }
 
     fn sample_piece(&self) -> Result<(Size, Tokens), Failure> {
-        let tokens = self
-            .reader
-            .read("", SAMPLE_TEXT, true)
-            .map_err(|refusal| Failure::new(Code::ModelFailed, refusal.failure.message))?;
-        Ok((self.size(&tokens), tokens))
+        self.encoder.sample_piece()
     }
 
-    fn split(&self, input: Input<'_>) -> Result<(VectorEncoding, Vec<Part<Self>>), Failure> {
-        let EmbedInput { texts, kind, long, encoding } = EmbedInput::parse(input)?;
-        let prompt = match kind {
+    fn split(&self, input: Input<'_>) -> Result<(Request, Vec<Part<Self>>), Failure> {
+        let (EmbedInput { texts, kind, long, encoding, echo }, reader) =
+            (EmbedInput::parse(input)?, &self.encoder.reader);
+        let prompt = reader.prompt(match kind {
             None => &self.options.prompts.default,
             Some(TextKind::Query) => &self.options.prompts.query,
             Some(TextKind::Passage) => &self.options.prompts.passage,
-        };
-        let parts = texts.iter().map(|text| match self.reader.read(prompt, text, long == Some(LongTexts::Truncate)) {
-            Ok(tokens) => Part::ToRun(self.size(&tokens), tokens),
-            Err(refusal) => Part::Answered(Ok(Err(refusal))),
+        })?;
+        let mut parts = Vec::with_capacity(texts.len());
+        let split = texts.iter().map(|text| {
+            let first = parts.len();
+            let read = match long.unwrap_or(LongTexts::Windows) {
+                LongTexts::Windows => reader.read_whole(&prompt, text),
+                long => reader.read(&prompt, text, long == LongTexts::Truncate).map(|tokens| vec![tokens]),
+            };
+            match read {
+                Ok(windows) => {
+                    parts.extend(windows.into_iter().map(|tokens| Part::ToRun(self.encoder.size(&tokens), tokens)))
+                }
+                Err(refusal) => parts.push(Part::Answered(Ok(Err(refusal)))),
+            }
+            first..parts.len()
         });
-        Ok((encoding.unwrap_or_default(), parts.collect()))
+        let request = Request {
+            encoding: encoding.unwrap_or_default(),
+            echo: echo.map(ToOwned::to_owned),
+            texts: split.collect(),
+        };
+        Ok((request, parts))
     }
 
     fn run(&self, batch: &[&Tokens]) -> Result<Vec<Self::Answer>, Failure> {
-        let counts: Vec<usize> = batch.iter().map(|tokens| tokens.count()).collect();
-        let length = self.padded(counts.iter().copied().max().unwrap_or(0));
-        let inputs: Vec<_> = self.options.inputs.iter().map(|spec| self.reader.input(spec, batch, length)).collect();
-        let outputs = self.session.run(&inputs, &[&self.options.output])?;
-        let answer = |(vector, tokens): (Vec<f32>, &&Tokens)| match vector.iter().all(|value| value.is_finite()) {
-            true => Ok(Embedding { vector, truncated: tokens.truncated }),
-            false => Err(Failure::new(Code::ModelFailed, "the model gave NaN or infinity for this text").into()),
+        let Options { pooling, normalise, pools_without_prompt, .. } = self.options;
+        let (floats, width) = self.encoder.run(batch, pooling != Pooling::Graph)?;
+        let answer = |(row, tokens): (&[f32], &&Tokens)| {
+            let first = if pools_without_prompt { tokens.prompt_end.min(tokens.count() - 1) } else { 0 };
+            let pooled = pooling::pool(pooling, row, first..tokens.count(), width);
+            // Before the dense layers too, which can turn infinity into a number.
+            let mut vector = self.dense.iter().try_fold(text::finite(pooled)?, |vector, layer| layer.apply(&vector))?;
+            if normalise {
+                pooling::normalise(&mut vector);
+            }
+            Ok(Embedding { vector: text::finite(vector)?, truncated: tokens.truncated, window: tokens.window.clone() })
         };
-        Ok(pooling::vectors(&self.options, &outputs[0], &counts, length)?.into_iter().zip(batch).map(answer).collect())
+        Ok(floats.chunks(floats.len() / batch.len()).zip(batch).map(answer).collect())
     }
 
-    fn chunk_length(&self, texts: usize) -> Option<usize> {
-        (texts > TEXTS_A_CHUNK).then_some(TEXTS_A_CHUNK)
+    fn is_failure(answer: &Self::Answer) -> bool {
+        answer.is_err()
     }
 
-    fn chunk(&self, &encoding: &VectorEncoding, offset: usize, answers: &[Outcome<Self>]) -> Vec<u8> {
-        serde_json::to_vec(&EmbedChunk { offset, items: items(answers, offset, encoding) })
-            .expect("chunks are plain data")
+    fn chunk_ends(&self, request: &Request) -> Vec<usize> {
+        text::chunks(request.texts.len()).map(|texts| request.texts[texts.end - 1].end).collect()
     }
 
-    fn output(
-        &self,
-        &encoding: &VectorEncoding,
-        answers: Vec<Outcome<Self>>,
-    ) -> Result<(OutputKind, Vec<u8>), Failure> {
+    fn chunk(&self, request: &Request, number: usize, answers: &[Outcome<Self>]) -> Vec<u8> {
+        let texts = text::chunks(request.texts.len()).nth(number).unwrap_or_default();
+        let chunk = Chunk { offset: texts.start, items: request.items(texts, answers) };
+        serde_json::to_vec(&chunk).expect("chunks are plain data")
+    }
+
+    fn output(&self, request: &Request, answers: Vec<Outcome<Self>>) -> Result<(OutputKind, Vec<u8>), Failure> {
         let seen = answers.iter().flatten().flatten().next().map(|embedding| embedding.vector.len());
         let output = EmbedOutput {
-            items: items(&answers, 0, encoding),
+            items: request.items(0..request.texts.len(), &answers),
             dimensions: seen.or(self.options.dimensions),
             distance: &self.options.distance,
             normalised: self.options.normalise,
+            echo: request.echo.as_deref(),
         };
         Ok((OutputKind::Json, serde_json::to_vec(&output).expect("outputs are plain data")))
     }
 }
 
-impl Embedder {
-    fn size(&self, tokens: &Tokens) -> Size {
-        Size { group: 0, length: self.padded(tokens.count()) }
+impl Request {
+    fn items<'a>(&self, texts: Range<usize>, answers: &'a [Outcome<Embedder>]) -> Vec<Item<'a, Embedded<'a>>> {
+        texts.map(|index| text::item(self.embedded(index, &answers[self.texts[index].clone()]))).collect()
     }
 
-    /// Some graphs take only one length.
-    fn padded(&self, tokens: usize) -> usize {
-        self.options.inputs[0].shape.as_ref().and_then(|shape| usize::try_from(shape[1]).ok()).unwrap_or(tokens)
-    }
-}
-
-fn items(answers: &[Outcome<Embedder>], offset: usize, encoding: VectorEncoding) -> Vec<Item<'_>> {
-    let items = answers.iter().zip(offset..).map(|(answer, index)| match answer {
-        Ok(Ok(Embedding { vector, truncated })) => {
-            Item::Embedded { vector: Vector(vector, encoding), truncated: *truncated }
+    /// A text fails whole if any of its windows does.
+    fn embedded<'a>(&self, index: usize, parts: &'a [Outcome<Embedder>]) -> Result<Embedded<'a>, ItemError<'a>> {
+        let mut windows = Vec::new();
+        for part in parts {
+            let Embedding { vector, truncated, window } = text::answer_of(part, index)?;
+            let vector = Vector(vector, self.encoding);
+            let Some(window) = window else { return Ok(Embedded::Whole { vector, truncated: *truncated }) };
+            windows.push(Window { start: window.start, end: window.end, vector });
         }
-        Ok(Err(Refusal { failure, tokens })) => Item::Failed { error: ItemError { failure, index, tokens: *tokens } },
-        Err(failure) => Item::Failed { error: ItemError { failure, index, tokens: None } },
-    });
-    items.collect()
+        Ok(Embedded::InWindows { windows })
+    }
 }

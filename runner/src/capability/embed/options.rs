@@ -5,7 +5,7 @@ use std::str::FromStr;
 use ortyard_shared::capability::tensor::TensorSpec;
 use serde::{Deserialize, Serialize, de::IntoDeserializer};
 
-pub const TOKENIZER_FILE: &str = "tokenizer.json";
+use super::dense::Activation;
 
 #[derive(Serialize, Deserialize)]
 pub struct Options {
@@ -21,6 +21,18 @@ pub struct Options {
     pub batch: bool,
     pub inputs: Vec<TensorSpec>,
     pub output: String,
+    // The rest is left out where it does not apply, so that it changes no other model's digest.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pools_without_prompt: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dense: Vec<DenseLayer>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DenseLayer {
+    /// Among the model's files.
+    pub file: String,
+    pub activation: Activation,
 }
 
 /// What is put before a text of each kind.
@@ -29,6 +41,12 @@ pub struct Prompts {
     pub default: String,
     pub query: String,
     pub passage: String,
+}
+
+impl Prompts {
+    pub fn all(&self) -> impl Iterator<Item = &str> {
+        [&self.default, &self.query, &self.passage].into_iter().map(String::as_str)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,14 +1,21 @@
 //! Reads the files in which sentence-transformers says how a model's vectors are made.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, bail, ensure};
 use ortyard_shared::model_source::ModelSource;
 use serde_json::Value;
 
+use super::dense::Activation;
 use super::options::{Pooling, Prompts};
+use crate::capability::text::config::{read_json, read_text};
 
 pub struct Recipe {
-    /// An error if it is a pooling, or is followed by a layer, that only the graph could do.
+    /// An error if it is one that only the graph could do.
     pub pooling: anyhow::Result<Pooling>,
+    pub pools_prompt: bool,
+    /// The layers after the pooling, or an error if only the graph could do them.
+    pub dense: anyhow::Result<Vec<Layer>>,
     pub normalise: bool,
     pub max_tokens: Option<usize>,
     pub lowercase: bool,
@@ -16,19 +23,32 @@ pub struct Recipe {
     pub prompts: Prompts,
 }
 
-fn read_text(source: &dyn ModelSource, name: &str) -> anyhow::Result<Option<String>> {
-    let read = |path| {
-        let mut decoder =
-            encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(std::fs::File::open(path)?);
-        std::io::read_to_string(&mut decoder)
-    };
-    source.file(name)?.map(read).transpose().with_context(|| format!("cannot read {name} in {source}"))
+pub struct Layer {
+    pub weights: PathBuf,
+    pub activation: Activation,
+    pub outputs: Option<usize>,
 }
 
-/// `null` if the source lacks the file.
-pub fn read_json(source: &dyn ModelSource, name: &str) -> anyhow::Result<Value> {
-    let parsed = read_text(source, name)?.map_or(Ok(Value::Null), |text| serde_json::from_str(&text));
-    parsed.with_context(|| format!("{name} in {source} is not JSON"))
+fn kind(module: &Value) -> &str {
+    module["type"].as_str().and_then(|path| path.rsplit('.').next()).unwrap_or("")
+}
+
+fn dense_layers(source: &dyn ModelSource, modules: &[Value]) -> anyhow::Result<Vec<Layer>> {
+    let modules = modules.split_last().filter(|(last, _)| kind(last) == "Normalize").map_or(modules, |(_, rest)| rest);
+    let layer = |module: &Value| {
+        ensure!(kind(module) == "Dense", "{source} has a {} layer that is not in its graph", kind(module));
+        let folder = module["path"].as_str().unwrap_or_default();
+        let weights = source.file(&format!("{folder}/model.safetensors"))?;
+        let weights =
+            weights.with_context(|| format!("the Dense layer of {source} has no {folder}/model.safetensors"))?;
+        let config = read_json(source, &format!("{folder}/config.json"))?;
+        let name = config["activation_function"].as_str().and_then(|path| path.rsplit('.').next()).unwrap_or("Tanh");
+        let activation =
+            serde_json::from_value(name.into()).with_context(|| format!("cannot use the Dense layer of {source}"))?;
+        ensure!(config["use_residual"] != true, "the Dense layer of {source} has a residual connection");
+        Ok(Layer { weights, activation, outputs: config["out_features"].as_u64().map(|outputs| outputs as usize) })
+    };
+    modules.iter().filter(|module| !matches!(kind(module), "Transformer" | "Pooling")).map(layer).collect()
 }
 
 impl Recipe {
@@ -36,8 +56,6 @@ impl Recipe {
     pub fn read(source: &dyn ModelSource) -> anyhow::Result<Option<Self>> {
         let modules = read_json(source, "modules.json")?;
         let listed = modules.as_array().map(Vec::as_slice).unwrap_or_default();
-        let kind =
-            |module: &Value| module["type"].as_str().and_then(|path| path.rsplit('.').next()).unwrap_or("").to_owned();
         let folder = listed.iter().find(|module| kind(module) == "Pooling").and_then(|module| module["path"].as_str());
         let pooling = read_json(source, &format!("{}/config.json", folder.unwrap_or("1_Pooling")))?;
         if pooling.is_null() {
@@ -52,18 +70,10 @@ impl Recipe {
             passage: ["document", "passage", "corpus"].into_iter().find_map(prompt).unwrap_or_else(|| default.clone()),
             default,
         };
-        let prompted = [&prompts.default, &prompts.query, &prompts.passage].iter().any(|prompt| !prompt.is_empty());
-        ensure!(
-            !prompted || pooling["include_prompt"] != false,
-            "{source} leaves its prompts out of pooling, which ortyard cannot do"
-        );
-        let extra =
-            listed.iter().map(kind).find(|kind| !matches!(kind.as_str(), "Transformer" | "Pooling" | "Normalize"));
         Ok(Some(Self {
-            pooling: match extra {
-                Some(layer) => Err(anyhow::anyhow!("{source} has a {layer} layer that is not in its graph")),
-                None => pooling_mode(&pooling).with_context(|| format!("cannot use the pooling of {source}")),
-            },
+            pooling: pooling_mode(&pooling).with_context(|| format!("cannot use the pooling of {source}")),
+            pools_prompt: pooling["include_prompt"] != false,
+            dense: dense_layers(source, listed),
             normalise: modules.is_null() || listed.iter().any(|module| kind(module) == "Normalize"),
             max_tokens: model["max_seq_length"].as_u64().map(|limit| limit as usize),
             lowercase: model["do_lower_case"] == true,

@@ -45,10 +45,8 @@ impl Capability for TensorModel {
     }
 
     fn describe(Candidate { graph, wishes, .. }: &Candidate<'_>, _: &mut Paths) -> anyhow::Result<Options> {
-        ensure!(
-            wishes.pooling.is_none() && wishes.max_tokens.is_none(),
-            "--pooling and --max-tokens are for `embed` models and this is a `tensor` model; --capability embed says what it lacks"
-        );
+        wishes.check_not_for_embed()?;
+        ensure!(wishes.max_tokens.is_none(), "--max-tokens is for models that read text, and this is a `tensor` model");
         ensure!(
             !(wishes.batch_rows && graph.shares_scales),
             "--batch-rows would change this model's answers: it quantises with one scale for all rows"

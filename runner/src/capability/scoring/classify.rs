@@ -1,0 +1,122 @@
+//! `classify`: a score for each of the model's labels, for each text.
+
+use std::ops::Range;
+use std::path::Path;
+
+use ortyard_shared::Failure;
+use ortyard_shared::capability::Input;
+use ortyard_shared::capability::scoring::{Classified, ClassifyInput, ClassifyOutput, Label};
+use ortyard_shared::capability::text::{Chunk, Item, LongTexts};
+use ortyard_shared::frames::OutputKind;
+use serde_json::value::RawValue;
+
+use super::{Logits, Options, Scorer, Scores};
+use crate::capability::text::tokens::{Refusal, Tokens};
+use crate::capability::text::{self, SAMPLE_TEXT};
+use crate::capability::{Capability, FileForm};
+use crate::describe::{Candidate, Paths};
+use crate::engine::{Budget, Model, Outcome, Part, Size};
+use crate::session::Session;
+
+pub struct Classifier(Scorer);
+
+pub struct Request {
+    texts: usize,
+    echo: Option<Box<RawValue>>,
+}
+
+impl Capability for Classifier {
+    const NAME: &'static str = "classify";
+    const FILE_FORM: FileForm = FileForm::Labels;
+    const DIVISIBLE: bool = true;
+    type Options = Options;
+
+    fn recognises(candidate: &Candidate<'_>) -> anyhow::Result<bool> {
+        Ok(super::logit_count(candidate)?.is_some_and(|count| count > 1))
+    }
+
+    fn describe(candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<Options> {
+        super::describe(candidate, paths, |config, labels| {
+            Ok(match config["problem_type"].as_str() {
+                Some("regression") => Scores::Logits,
+                Some("multi_label_classification") => Scores::Sigmoid,
+                _ if labels == 1 => Scores::Sigmoid,
+                _ => Scores::Softmax,
+            })
+        })
+    }
+
+    fn check_files(options: &Options, paths: &Paths) -> Result<(), Failure> {
+        super::check_files(options, paths)
+    }
+
+    fn check(_: &Options, input: Input<'_>) -> Result<(), Failure> {
+        ClassifyInput::parse(input).map(drop)
+    }
+
+    fn sample(_: &Options) -> Vec<u8> {
+        serde_json::json!({"texts": [SAMPLE_TEXT]}).to_string().into()
+    }
+
+    fn load(options: Options, folder: &Path, session: Session) -> Result<Self, Failure> {
+        Scorer::load(options, folder, session).map(Self)
+    }
+}
+
+impl Model for Classifier {
+    type Request = Request;
+    type Piece = Tokens;
+    type Answer = Result<Logits, Refusal>;
+
+    fn budget(&self) -> Budget {
+        self.0.encoder.budget()
+    }
+
+    fn sample_piece(&self) -> Result<(Size, Tokens), Failure> {
+        self.0.encoder.sample_piece()
+    }
+
+    fn split(&self, input: Input<'_>) -> Result<(Request, Vec<Part<Self>>), Failure> {
+        let (ClassifyInput { texts, long, echo }, reader) = (ClassifyInput::parse(input)?, &self.0.encoder.reader);
+        let no_prompt = reader.prompt("")?;
+        let parts =
+            texts.iter().map(|text| self.0.part(reader.read(&no_prompt, text, long == Some(LongTexts::Truncate))));
+        Ok((Request { texts: texts.len(), echo: echo.map(ToOwned::to_owned) }, parts.collect()))
+    }
+
+    fn run(&self, batch: &[&Tokens]) -> Result<Vec<Self::Answer>, Failure> {
+        self.0.run(batch)
+    }
+
+    fn is_failure(answer: &Self::Answer) -> bool {
+        answer.is_err()
+    }
+
+    fn chunk_ends(&self, request: &Request) -> Vec<usize> {
+        text::chunks(request.texts).map(|texts| texts.end).collect()
+    }
+
+    fn chunk(&self, request: &Request, number: usize, answers: &[Outcome<Self>]) -> Vec<u8> {
+        let texts = text::chunks(request.texts).nth(number).unwrap_or_default();
+        serde_json::to_vec(&Chunk { offset: texts.start, items: self.items(texts, answers) })
+            .expect("chunks are plain data")
+    }
+
+    fn output(&self, request: &Request, answers: Vec<Outcome<Self>>) -> Result<(OutputKind, Vec<u8>), Failure> {
+        let output = ClassifyOutput { items: self.items(0..request.texts, &answers), echo: request.echo.as_deref() };
+        Ok((OutputKind::Json, serde_json::to_vec(&output).expect("outputs are plain data")))
+    }
+}
+
+impl Classifier {
+    fn items<'a>(&'a self, texts: Range<usize>, answers: &'a [Outcome<Self>]) -> Vec<Item<'a, Classified<'a>>> {
+        let classified = |logits: &Logits| {
+            let scored = self.0.options.labels.iter().zip(self.0.scores(logits)).zip(&logits.values);
+            let mut scored: Vec<_> = scored.collect();
+            scored.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+            let labels = scored.into_iter().map(|((label, score), _)| Label { label: label.into(), score });
+            Classified { labels: labels.collect(), truncated: logits.truncated }
+        };
+        texts.map(|index| text::item(text::answer_of(&answers[index], index).map(classified))).collect()
+    }
+}

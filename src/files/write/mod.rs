@@ -1,0 +1,211 @@
+//! Writes a row for each record, in input order, in the format that the output's name asks for.
+
+mod jsonl;
+mod npy;
+mod parquet;
+pub mod staged;
+mod tally;
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use clap::Args;
+use ortyard_runner::capability::FileForm;
+use ortyard_shared::Failure;
+use ortyard_shared::capability::embed::{Floats, Window};
+use ortyard_shared::capability::scoring::Label;
+use ortyard_shared::capability::text::Items;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use staged::Staged;
+pub use tally::Tally;
+
+use super::{Record, has_extension};
+
+const NOT_WRITTEN: [&str; 6] = ["csv", "tsv", "npz", "xlsx", "arrow", "gz"];
+
+type Sink = BufWriter<Box<dyn Write + Send>>;
+
+#[derive(Args)]
+pub struct OutputFlags {
+    /// .jsonl, .parquet, .npy for embed, or .safetensors for one tensor job [default: JSON Lines on stdout]
+    #[arg(short, long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Replace the output file if it exists
+    #[arg(long)]
+    overwrite: bool,
+}
+
+/// What a text was given.
+#[derive(Default, Serialize, Deserialize)]
+struct Answer<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    vector: Option<Floats>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    windows: Option<Vec<Window<Floats>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    labels: Option<Vec<Label<'a>>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    truncated: bool,
+    /// As it came, with any counts of tokens.
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    error: Option<&'a RawValue>,
+}
+
+struct Row<'a> {
+    index: usize,
+    record: &'a Record,
+    answer: Answer<'a>,
+    failure: Option<Failure>,
+}
+
+enum Writer {
+    Jsonl(Sink),
+    Npy(Box<npy::Matrix>),
+    Parquet(Box<parquet::Table>),
+    Safetensors(Sink),
+}
+
+/// Opened before any work, so that a name that cannot be written is told of at once.
+pub struct Destination {
+    path: Option<PathBuf>,
+    sink: Sink,
+    staged: Vec<Staged>,
+}
+
+pub struct Output {
+    writer: Writer,
+    pub form: FileForm,
+    staged: Vec<Staged>,
+    pub tally: Tally,
+}
+
+fn sink(writer: impl Write + Send + 'static) -> Sink {
+    BufWriter::with_capacity(256 << 10, Box::new(writer))
+}
+
+impl OutputFlags {
+    /// `None` for stdout.
+    pub fn path(&self) -> Option<&Path> {
+        self.out.as_deref().filter(|path| *path != Path::new("-"))
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.out.is_some()
+    }
+
+    /// The path, unless it is a pipe or a device.
+    pub fn file(&self) -> Option<&Path> {
+        self.path().filter(|path| path.metadata().ok().is_none_or(|found| found.is_file()))
+    }
+
+    /// The file, and any that is written beside it.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let beside = self
+            .file()
+            .filter(|file| has_extension(file, &["npy"]))
+            .map(|file| file.with_added_extension(npy::ROWS_EXTENSION));
+        self.file().map(PathBuf::from).into_iter().chain(beside).collect()
+    }
+
+    pub fn wants_safetensors(&self) -> bool {
+        self.path().is_some_and(|path| has_extension(path, &["safetensors"]))
+    }
+
+    pub fn open(&self) -> anyhow::Result<Destination> {
+        let path = self.path();
+        if let Some(path) = path.filter(|path| has_extension(path, &NOT_WRITTEN)) {
+            bail!("cannot write {} in that format; name it .jsonl, .parquet or .npy", path.display());
+        }
+        let staged: Vec<Staged> =
+            self.files().iter().map(|file| Staged::create(file, self.overwrite)).collect::<Result<_, _>>()?;
+        let sink = match (path, staged.last()) {
+            (_, Some(last)) => sink(last.file.try_clone()?),
+            (Some(pipe), _) => sink(
+                File::options().write(true).open(pipe).with_context(|| format!("cannot write {}", pipe.display()))?,
+            ),
+            _ => sink(io::stdout()),
+        };
+        Ok(Destination { path: path.map(PathBuf::from), sink, staged })
+    }
+}
+
+impl Destination {
+    pub fn of(self, form: FileForm) -> anyhow::Result<Output> {
+        let Self { path, sink, staged } = self;
+        let is = |extensions: &[&str]| path.as_ref().is_some_and(|path| has_extension(path, extensions));
+        let writer = match (form, &staged[..]) {
+            (FileForm::Vectors, [matrix, _]) => {
+                Writer::Npy(Box::new(npy::Matrix::new(matrix.file.try_clone()?, sink)?))
+            }
+            (FileForm::Vectors | FileForm::Labels, _) if is(&["parquet", "pq"]) => {
+                Writer::Parquet(Box::new(parquet::Table::new(sink, form)?))
+            }
+            (FileForm::Bodies, _) if is(&["safetensors"]) => Writer::Safetensors(sink),
+            _ if is(&["npy", "parquet", "pq", "safetensors"]) => {
+                bail!("this model's results cannot be written in that format; name the output .jsonl")
+            }
+            _ => Writer::Jsonl(sink),
+        };
+        Ok(Output { writer, form, staged, tally: Tally::default() })
+    }
+}
+
+impl Output {
+    /// Writes the rows of one job.
+    pub fn write(&mut self, records: &[Record], output: Result<&[u8], &Failure>) -> anyhow::Result<()> {
+        if self.form == FileForm::Bodies {
+            return self.write_body(&records[0], records[0].problem.as_ref().map_or(output, Err));
+        }
+        let items = output.ok().map(serde_json::from_slice::<Items>).transpose()?;
+        let mut items = items.map(|output| output.items).unwrap_or_default().into_iter();
+        for record in records {
+            let (answer, failure) = match record.problem.as_ref().or(output.err()) {
+                Some(failure) => (Answer::default(), Some(failure.clone())),
+                None => {
+                    let answer: Answer =
+                        serde_json::from_str(items.next().context("a result has too few items")?.get())?;
+                    let failure = answer.error.map(|error| serde_json::from_str(error.get())).transpose()?;
+                    (answer, failure)
+                }
+            };
+            let row = Row { index: self.tally.rows, record, answer, failure };
+            let failure = row.failure.clone();
+            match &mut self.writer {
+                Writer::Npy(matrix) => matrix.write(row)?,
+                Writer::Parquet(table) => table.write(row)?,
+                Writer::Jsonl(sink) | Writer::Safetensors(sink) => jsonl::write(sink, &row)?,
+            }
+            self.tally.count(record, failure);
+        }
+        Ok(())
+    }
+
+    fn write_body(&mut self, record: &Record, output: Result<&[u8], &Failure>) -> anyhow::Result<()> {
+        match &mut self.writer {
+            Writer::Safetensors(sink) => {
+                ensure!(
+                    self.tally.rows == 0,
+                    "a .safetensors file holds the outputs of one job; name the output .jsonl"
+                );
+                sink.write_all(output.map_err(Failure::clone)?)?;
+            }
+            Writer::Jsonl(sink) => jsonl::write_body(sink, self.tally.rows, record, output)?,
+            _ => unreachable!("those are only for texts"),
+        }
+        self.tally.count(record, output.err().cloned());
+        Ok(())
+    }
+
+    pub fn finish(self) -> anyhow::Result<Tally> {
+        match self.writer {
+            Writer::Jsonl(mut sink) | Writer::Safetensors(mut sink) => sink.flush()?,
+            Writer::Npy(matrix) => matrix.finish()?,
+            Writer::Parquet(table) => table.finish()?,
+        }
+        // The file that was asked for appears last.
+        self.staged.into_iter().rev().try_for_each(Staged::commit).map(|()| self.tally)
+    }
+}

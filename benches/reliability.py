@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import itertools
 import json
+import os
 import re
 import shutil
 import time
@@ -173,6 +174,8 @@ async def disk(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    # The checks send one input many times, and mean each job to run.
+    os.environ["ORTYARD_CACHE"] = "off"
     checks = {"priority": priority, "failover": failover, "overload": overload, "fsync": fsync}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=[*checks, "disk"])

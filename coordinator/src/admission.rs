@@ -74,6 +74,7 @@ pub async fn admit(
         blob: None,
         cache_key: None,
         twin: None,
+        is_retry: false,
     };
     if let Some(name) = &options.input {
         spec.blob = Some(Box::pin(find_input(state, name, &body)).await?);

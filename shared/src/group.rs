@@ -30,8 +30,9 @@ pub fn part_id(group: &JobId, number: u32) -> Result<JobId, Failure> {
     format!("{group}{PART_MARK}{number}").parse()
 }
 
-pub fn is_part(id: &JobId) -> bool {
-    id.as_str().rsplit_once(PART_MARK).is_some_and(|(_, number)| number.parse::<u32>().is_ok())
+/// The group that a job was submitted for, if it is a part.
+pub fn group_of(id: &JobId) -> Option<JobId> {
+    id.as_str().rsplit_once(PART_MARK).filter(|(_, number)| number.parse::<u32>().is_ok())?.0.parse().ok()
 }
 
 impl Parts {

@@ -37,6 +37,8 @@ pub struct JobSpec {
     /// An identical job whose result will do for this one. It is this job's own id if the coordinator
     /// has the output, and is about to write the result.
     pub twin: Option<JobId>,
+    #[serde(default)]
+    pub is_retry: bool,
 }
 
 impl JobSpec {

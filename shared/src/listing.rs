@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Timestamp;
-use crate::group::is_part;
+use crate::group::group_of;
 use crate::lane::{Lane, Priority};
 use crate::options::Span;
 use crate::result::State;
@@ -62,6 +62,6 @@ impl JobQuery {
         self.state.is_none_or(|state| state == job.state)
             && (self.code.is_none() || self.code == job.code)
             && self.is_recent(job.admitted_us)
-            && (self.parts || !is_part(&job.id))
+            && (self.parts || group_of(&job.id).is_none())
     }
 }

@@ -55,6 +55,10 @@ impl Names {
         format!("{}.{}.*.*.{}.>", self.prefix, Way::Submit.token(), model.hex())
     }
 
+    pub fn groups(&self) -> String {
+        format!("{}.{}.{}.>", self.prefix, Way::Submit.token(), crate::group::GROUP_TOKEN)
+    }
+
     pub fn results_stream(&self) -> String {
         format!("{}-results", self.prefix)
     }

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ortyard_runner::capability::FileForm;
+use ortyard_runner::capability::{self, FileForm};
+use ortyard_shared::blobs::Bucket;
 use ortyard_shared::client::{Client, Finished};
 use ortyard_shared::group::Parts;
-use ortyard_shared::result::JobResult;
+use ortyard_shared::job_store::{JobStore, StoredJob};
 use ortyard_shared::{Failure, JobId};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -20,11 +22,12 @@ use crate::files::write::{Output, OutputFlags};
 /// An output may be as large as a message.
 const IN_FLIGHT: usize = 8;
 
-/// What tells the outputs of jobs apart.
+/// What tells the outputs of jobs apart, and their inputs.
 #[derive(Default, Deserialize)]
 struct Shape<'a> {
     parts: Option<IgnoredAny>,
     distance: Option<IgnoredAny>,
+    #[serde(alias = "texts")]
     items: Option<Vec<IgnoredAny>>,
     #[serde(borrow)]
     echo: Option<&'a RawValue>,
@@ -36,24 +39,29 @@ fn shape(output: &[u8]) -> Shape<'_> {
 
 /// Waits for jobs that have not finished.
 pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> anyhow::Result<()> {
-    let (mut destination, mut jobs) = (Some(flags.open()?), Vec::new());
+    let (mut destination, mut jobs, store) = (Some(flags.open()?), Vec::new(), JobStore::start(client.connection()));
     for id in ids {
         let now = client.job(id).await?;
         if !now.state.is_final() {
             eprintln!("waiting for {id}, which is {}", now.state);
         }
-        let output = output_of(client, id).await?;
-        jobs.extend(if shape(&output).parts.is_some() { Parts::decode(&output)?.ids()? } else { vec![id.clone()] });
+        let parts = match outcome(client, &store, id).await? {
+            Ok(output) => Some(output).filter(|output| shape(output).parts.is_some()),
+            Err((_, job, body)) => job.lane.is_of_groups().then_some(body),
+        };
+        jobs.extend(parts.map_or(Ok(vec![id.clone()]), |parts| Parts::decode(&parts)?.ids())?);
     }
     let (mut progress, mut written) = (Progress::new(Some(jobs.len() as u64), flags.path().is_some()), None::<Output>);
-    let fetch = async |id| output_of(client, id).await.map(|output| (id, output));
+    let fetch = async |id| outcome(client, &store, id).await.map(|outcome| (id, outcome));
     let (mut outputs, mut done) = (stream::iter(&jobs).map(fetch).buffered(IN_FLIGHT), 0);
-    while let Some((id, output)) = outputs.try_next().await? {
-        let Shape { distance, items, echo, .. } = shape(&output);
-        let form = match (distance, &items) {
-            (Some(_), _) => FileForm::Vectors,
-            (None, Some(_)) => FileForm::Labels,
-            (None, None) => FileForm::Bodies,
+    while let Some((id, outcome)) = outputs.try_next().await? {
+        // A job that failed has its records only in its input.
+        let Shape { distance, items, echo, .. } = shape(outcome.as_ref().unwrap_or_else(|(.., input)| input));
+        let form = match (&outcome, distance, &items) {
+            (Err((_, job, _)), ..) => capability::find(&job.lane.capability)?.file_form(),
+            (_, Some(_), _) => FileForm::Vectors,
+            (_, None, Some(_)) => FileForm::Labels,
+            (_, None, None) => FileForm::Bodies,
         };
         let written = match destination.take() {
             Some(destination) => written.insert(destination.of(form)?),
@@ -62,12 +70,11 @@ pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> any
                 .filter(|written| written.form == form)
                 .context("those jobs are of different kinds of model")?,
         };
-        let is_json = serde_json::from_slice::<IgnoredAny>(&output).is_ok();
-        anyhow::ensure!(
-            is_json != flags.wants_safetensors(),
-            "the output of {id} is {}",
-            if is_json { "JSON; name the file .jsonl" } else { "binary; name the file .safetensors" }
-        );
+        if let Ok(output) = &outcome {
+            let is_json = form != FileForm::Bodies || serde_json::from_slice::<IgnoredAny>(output).is_ok();
+            let mismatch = if is_json { "JSON; name the file .jsonl" } else { "binary; name the file .safetensors" };
+            anyhow::ensure!(is_json != flags.wants_safetensors(), "the output of {id} is {mismatch}");
+        }
         // A job that did not come from `submit` is known only by its id.
         let file: Arc<str> = id.as_str().into();
         let bare = |line| Record { id: None, file: file.clone(), line, text: None, problem: None };
@@ -76,7 +83,7 @@ pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> any
                 Some(items) => (1..=items.len()).map(Some).map(bare).collect(),
                 None => vec![bare(None)],
             });
-        written.write(&records, Ok(&output))?;
+        written.write(&records, outcome.as_deref().map_err(|(failure, ..)| failure))?;
         done += 1;
         progress.set(done, written.tally.rows, 0);
     }
@@ -84,10 +91,17 @@ pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> any
     written.context("there is no job")?.finish()?.verdict()
 }
 
-async fn output_of(client: &Client, id: &JobId) -> anyhow::Result<bytes::Bytes> {
-    let fetch = async {
-        let Finished { result: JobResult { error, .. }, output } = client.fetch_output(client.wait(id).await?).await?;
-        error.map_or(Ok::<_, Failure>(output), Err)
-    };
-    fetch.await.with_context(|| format!("the job {id} has no output"))
+/// A job's output, or else why it has none, with the job and its input.
+async fn outcome(
+    client: &Client,
+    store: &JobStore,
+    id: &JobId,
+) -> anyhow::Result<Result<Bytes, (Failure, StoredJob, Bytes)>> {
+    let Finished { result, output } = client.fetch_output(client.wait(id).await?).await?;
+    let Some(failure) = result.error else { return Ok(Ok(output)) };
+    let (job, mut input) = store.job(id).await?.with_context(|| format!("the job {id} has been removed"))?;
+    if let Some(blob) = &job.spec.blob {
+        input = Bucket::blobs(client.connection()).read(blob).await?;
+    }
+    Ok(Err((failure, job, input)))
 }

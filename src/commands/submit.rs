@@ -118,6 +118,9 @@ impl Submit {
         jobs: impl Stream<Item = anyhow::Result<FileJob>>,
     ) -> anyhow::Result<()> {
         let (id, options) = (self.id.clone().unwrap_or_else(JobId::generate), self.job.options_pinned_to(model));
+        if self.id.is_none() {
+            eprintln!("storing the parts of {id}; if this stops, `--id {id}` goes on");
+        }
         let submit = async |(job, number): (anyhow::Result<FileJob>, u32)| {
             let FileJob { records, input, position, room: _room, .. } = job?;
             let (body, _) = self.inputs.body(
@@ -140,8 +143,7 @@ impl Submit {
             let options = Options { id: Some(id.clone()), parts: Some(parts), ..options.clone() };
             anyhow::Ok(self.submit_when_there_is_room(client, Bytes::new(), &options).await?)
         };
-        let receipt =
-            store.await.with_context(|| format!("stopped after {parts} parts, and `--id {id}` goes on from there"))?;
+        let receipt = store.await.with_context(|| format!("stopped after {parts} parts of {id}"))?;
         drop(progress);
         match global.json {
             true => {

@@ -147,7 +147,7 @@ impl Reader {
         let rows: Rows<'_> = match format {
             Format::Lines => Box::new(lines::lines(self.open(path)?, MAX_TEXT_BYTES).map(|line| Ok(line?.into()))),
             Format::Files => Box::new(std::iter::once(Ok(lines::whole(self.open(path)?, MAX_TEXT_BYTES)?))),
-            Format::Jsonl => read::jsonl::rows(self.open(path)?, fields)?,
+            Format::Jsonl => read::jsonl::rows(self.open(path)?, fields, self.any.get() || !batch.texts.is_empty())?,
             Format::Csv => read::csv::rows(self.open(path)?, fields)?,
             Format::Parquet => {
                 read::parquet::rows(path, fields, |bytes| self.position.update(|position| position + bytes))?

@@ -141,6 +141,15 @@ async fn identical_jobs_in_flight_run_once_and_cancelling_one_spares_the_others(
 }
 
 #[tokio::test]
+async fn a_job_does_not_wait_for_another_that_only_has_its_twins_id() {
+    let farm = toy_farm(&["--cache", "memory"]).await;
+    let (taken, body) = (("Ortyard-Id", "taken"), json!({"texts": ["b"]}));
+    farm.submit_with("toy", &[taken, ("Ortyard-Pool", "nowhere")], &json!({"texts": ["a"]})).await;
+    assert_fails(&farm.ask("submit.toy", &[taken], &body).await, "id_conflict", "taken");
+    assert_eq!(farm.wait(&farm.submit("toy", &body).await).await["output"]["items"][0]["vector"], json!([1.0, 4.0]));
+}
+
+#[tokio::test]
 async fn the_bucket_is_shared_and_losing_it_fails_no_job() {
     let farm = toy_farm(&["--cache", "nats"]).await;
     let _second = Daemon::start(ortyard().args(["coordinator", "--cache", "nats", "--server", &farm.url])).await;

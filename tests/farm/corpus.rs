@@ -208,10 +208,33 @@ async fn cancelling_a_group_cancels_its_parts_and_a_retry_repeats_only_those_tha
 
     let failed = farm.cli(&["job", "retry", "group"]).await.succeeded();
     farm.job("cancel", &format!("{}~part2", failed.trim())).await;
-    farm.cli(&["job", "get", failed.trim(), "-o", "out.jsonl"]).await.fails_with("1 of 3 parts did not succeed");
+    assert_fails(&farm.wait(failed.trim()).await, "parts_failed", "1 of 3 parts");
+    let collected = farm.cli(&["job", "get", failed.trim(), "-o", "-"]).await;
+    collected.fails_with("1 of 3 inputs failed");
+    assert_fails(&json_lines(&collected.stdout)[1], "cancelled", "job retry");
     let worker = farm.worker(&["--pool", "later"]).await;
     let again = farm.cli(&["job", "retry", failed.trim()]).await.succeeded();
+    farm.cli(&["job", "delete", "group", failed.trim()]).await.succeeded();
     let rows = json_lines(&farm.cli(&["job", "get", again.trim(), "-o", "-"]).await.succeeded());
     assert_eq!(rows.iter().map(|row| floats(&row["vector"])[0]).collect::<Vec<_>>(), [3.0, 3.75, 4.2]);
     assert_eq!(farm.advert(&worker).await.jobs_done, 1);
+    farm.cli(&["job", "delete", again.trim()]).await.succeeded();
+    assert_eq!(farm.stored("ortyard-jobs").await, 0);
+}
+
+#[tokio::test]
+async fn the_parts_of_a_group_outlast_retention_until_it_ends() {
+    let farm = toy_farm(&["--keep-jobs", "0"]).await;
+    let body = json!({"texts": ["a"]});
+    farm.submit_with("toy", &[("Ortyard-Id", "group~part2"), ("Ortyard-Pool", "later")], &body).await;
+    let before = farm.submit("toy", &body).await;
+    farm.wait(&before).await;
+    farm.submit_with("toy", &[("Ortyard-Id", "group~part1")], &body).await;
+    farm.raw("submit.toy", &[("Ortyard-Id", "group"), ("Ortyard-Parts", "2")], "").await;
+    farm.until(async || farm.job("get", &before).await["error"]["code"] == "unknown_job").await;
+    let mut looks = farm.nats().subscribe("$JS.API.STREAM.MSG.GET.ortyard-results").await.unwrap();
+    while !String::from_utf8_lossy(&soon(looks.next()).await.unwrap().payload).contains("group.result") {}
+    assert_eq!(farm.job("get", "group~part1").await["state"], "succeeded");
+    farm.job("cancel", "group").await;
+    farm.until(async || farm.stored("ortyard-jobs").await == 0).await;
 }

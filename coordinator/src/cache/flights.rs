@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 type Route = (CacheKey, Priority);
 
 #[derive(Default)]
-pub struct Flights(Mutex<HashMap<Route, Vec<oneshot::Sender<Reusable>>>>);
+pub struct Flights(Mutex<HashMap<Route, Vec<oneshot::Sender<Reusable>>, quick_cache::DefaultHashBuilder>>);
 
 pub enum Flight<'a> {
     First(Lead<'a>),

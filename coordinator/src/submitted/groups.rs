@@ -19,7 +19,7 @@ use ortyard_shared::result::{JobResult, State as JobState};
 use ortyard_shared::{Code, Failure, JobId};
 
 use crate::State;
-use crate::scan::{Scan, stored_at};
+use crate::scan::{EVERYTHING, Scan, stored_at};
 
 const PARTS_AT_ONCE: usize = 64;
 /// The streams of jobs and of results may be led by different servers.
@@ -110,19 +110,45 @@ pub async fn has_begun(state: &State, body: &[u8]) -> Result<bool, Failure> {
         .is_empty())
 }
 
-/// Does `act` to each of the parts that were submitted for this group, and not kept from an earlier one.
-pub async fn for_own_parts<Done: Future<Output = Result<Bytes, Failure>>>(
-    id: &JobId,
-    body: &[u8],
-    act: impl Fn(JobId) -> Done,
-) -> Result<(), Failure> {
+/// The parts that were submitted for this group, and not kept from an earlier one.
+pub fn own_parts(id: &JobId, body: &[u8]) -> Result<Vec<JobId>, Failure> {
     let mut parts = Parts::decode(body)?;
     parts.parts.retain(|range| range.group == *id);
+    parts.ids()
+}
+
+/// The parts of this group that no other stored group has. Only a retry shares any.
+pub async fn unshared_parts(state: &State, id: &JobId, body: &[u8]) -> Result<Vec<JobId>, Failure> {
+    let (names, parts) = (&state.farm.names, Parts::decode(body)?);
+    let mut others: HashSet<JobId> = parts.parts.iter().map(|range| range.group.clone()).collect();
+    let mut groups = Scan::open(&state.farm, &names.queue_stream(Way::Submit), &names.groups(), EVERYTHING).await?;
+    while let Some(page) = groups.next_page().await? {
+        others.extend(
+            page.iter()
+                .filter_map(|entry| entry.job(names))
+                .filter(|group| group.spec.is_retry)
+                .map(|group| group.spec.id),
+        );
+    }
+    let mut unshared: HashSet<JobId> = parts.ids()?.into_iter().collect();
+    for other in others.iter().filter(|other| *other != id) {
+        if let Some((_, body)) = state.jobs.job(other).await?.filter(|(job, _)| job.lane.is_of_groups()) {
+            Parts::decode(&body)?.ids()?.iter().for_each(|part| _ = unshared.remove(part));
+        }
+    }
+    Ok(unshared.into_iter().collect())
+}
+
+/// A part that is gone is passed over.
+pub async fn for_each_part<Done: Future<Output = Result<Bytes, Failure>>>(
+    parts: Vec<JobId>,
+    act: impl Fn(JobId) -> Done,
+) -> Result<(), Failure> {
     let unless_gone = async |part| match act(part).await {
         Err(failure) if failure.code != Code::UnknownJob => Err(failure),
         _ => Ok(()),
     };
-    stream::iter(parts.ids()?).map(Ok).try_for_each_concurrent(PARTS_AT_ONCE, unless_gone).await
+    stream::iter(parts).map(Ok).try_for_each_concurrent(PARTS_AT_ONCE, unless_gone).await
 }
 
 /// Submits again the parts that did not succeed, on the version of the model that the others ran on,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join_all;
 use ortyard_shared::clock::Timestamp;
 use ortyard_shared::failure::quoted;
-use ortyard_shared::group::is_part;
+use ortyard_shared::group::group_of;
 use ortyard_shared::job_store::{RESULT_TOKEN, StoredJob};
 use ortyard_shared::lane::{Lane, Way};
 use ortyard_shared::limits::MAX_LISTED_JOBS;
@@ -95,7 +95,7 @@ impl Search<'_> {
             _ => stored.last_sequence,
         };
         let describe = async |entry: Entry| {
-            let Some(job) = entry.job(names).filter(|job| query.parts || !is_part(&job.spec.id)) else {
+            let Some(job) = entry.job(names).filter(|job| query.parts || group_of(&job.spec.id).is_none()) else {
                 return Ok(None);
             };
             let Some(info) = lanes.get(&job.lane).filter(|info| job.sequence > info.ack_floor.stream_sequence) else {

@@ -75,7 +75,7 @@ pub async fn cancel(state: &State, id: &JobId) -> Result<Bytes, Failure> {
             true => Ok(Bytes::new()),
             false => cancel_one(state, &find(state, &part).await?.0, &Bytes::new()).await,
         };
-        groups::for_own_parts(id, &body, cancel_part).await?;
+        groups::for_each_part(groups::own_parts(id, &body)?, cancel_part).await?;
     }
     Ok(result)
 }

@@ -21,17 +21,17 @@ pub async fn submit(state: &State, model: &str, options: Options, mut body: Byte
     if let Some(count) = options.parts {
         body = json(&groups::parts_of(state, options.id.as_ref(), count, &body).await?);
     }
-    accept(state, model, options, body).await
+    accept(state, model, options, body, false).await
 }
 
-async fn accept(state: &State, model: &str, options: Options, body: Bytes) -> Result<Bytes, Failure> {
+async fn accept(state: &State, model: &str, options: Options, body: Bytes, is_retry: bool) -> Result<Bytes, Failure> {
     let asked = Asked {
         id_may_be_used: options.id.as_ref().is_some_and(|id| !id.is_newly_generated()),
         exact_version: options.digest.is_some(),
     };
     let mut admitted = admit(state, Way::Submit, model, options, body).await?;
     let Admitted { lane, job: Job { spec, .. }, key, found, .. } = &mut admitted;
-    spec.cache_key = *key;
+    (spec.cache_key, spec.is_retry) = (*key, is_retry);
     spec.twin = match (*key, &*found) {
         (None, _) => None,
         (_, Found::Output(_)) => Some(spec.id.clone()),
@@ -157,5 +157,5 @@ pub async fn resubmit(
     if let Some(blob) = &spec.blob {
         state.blobs().confirm(&blob.name, &blob.sha256).await?;
     }
-    accept(state, lane.model.as_str(), options, body).await
+    accept(state, lane.model.as_str(), options, body, true).await
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use futures_util::future::try_join_all;
+use ortyard_shared::group::group_of;
 use ortyard_shared::job_store::RESULT_TOKEN;
 use ortyard_shared::lane::Way;
 use ortyard_shared::limits::RESULT_NOTICED;
@@ -34,7 +35,8 @@ pub async fn remove_old_jobs(state: &State) -> Result<bool, Failure> {
         let age = result.stored.elapsed();
         taken <= JOBS_AT_ONCE && age > RESULT_NOTICED && (age > keep_for || result.later >= keep_jobs)
     };
-    let due = Scan::open(farm, &results_stream, &results, EVERYTHING).await?.take_while(is_due).await?;
+    let mut due = Scan::open(farm, &results_stream, &results, EVERYTHING).await?.take_while(is_due).await?;
+    due.truncate(before_a_needed_part(state, &due).await?);
     let Some(last) = due.last().map(|result| result.sequence) else { return Ok(false) };
 
     let (mut ids, mut lanes, mut blobs) = (HashSet::new(), HashMap::<String, BTreeSet<u64>>::new(), Vec::new());
@@ -50,6 +52,23 @@ pub async fn remove_old_jobs(state: &State) -> Result<bool, Failure> {
     state.sweeper.release(blobs);
     tracing::debug!(jobs = due.len(), "removed old jobs");
     Ok(due.len() == JOBS_AT_ONCE)
+}
+
+/// A part stays while its group has no result, and ages from that result. Later jobs wait for it.
+async fn before_a_needed_part(state: &State, due: &[Entry]) -> Result<usize, Failure> {
+    let (Retention { keep_for, keep_jobs }, mut groups) = (state.sweeper.retention, HashMap::new());
+    for (index, result) in due.iter().enumerate() {
+        let Some(group) = result.record_of(&state.farm.names).and_then(|id| group_of(&id)) else { continue };
+        if !groups.contains_key(&group) {
+            let ended = state.jobs.record(&group, RESULT_TOKEN).await?.map(|result| stored_at(result.time));
+            groups.insert(group.clone(), (state.jobs.is_stored(&group).await?, ended));
+        }
+        let (is_stored, ended) = groups[&group];
+        if is_stored && ended.is_none_or(|ended| ended.elapsed() < keep_for && result.later < keep_jobs) {
+            return Ok(index);
+        }
+    }
+    Ok(due.len())
 }
 
 /// Jobs finish nearly in order, so most go in one purge of the stream's front, or of their lane's.

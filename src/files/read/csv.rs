@@ -60,6 +60,14 @@ fn find_header(lines: &VecDeque<Line>, fields: Fields<'_>) -> anyhow::Result<(us
         let names = widest.map(|(.., names)| names).unwrap_or_default();
         return Err(super::no_field(&names, fields.text, "--text-field")).context("no header names the text");
     };
+    // A value in a row can be the wanted name too. A title is narrower than its table.
+    let mut above = lines.iter().take(index).filter_map(|line| Splitter::of_line(&line.text, separator));
+    if let Some(header) = above.find(|cells| filled(cells) >= filled(&names).max(2))
+        && !fields.among(&names).is_ok_and(|columns| columns.id.is_some())
+    {
+        return Err(super::no_field(&header, fields.text, "--text-field"))
+            .context(format!("line {} is taken for a row", index + 1));
+    }
     match headers.find(|(.., later)| filled(&names) == 1 && filled(later) > 1) {
         None => Ok((index, if names.len() == 1 { NO_SEPARATOR } else { separator }, names)),
         Some(wider) if fields.among(&wider.2).is_ok_and(|columns| columns.id.is_some()) => Ok(wider),
@@ -75,9 +83,11 @@ fn find_header(lines: &VecDeque<Line>, fields: Fields<'_>) -> anyhow::Result<(us
 impl<L: Iterator<Item = io::Result<Line>>> Table<L> {
     fn next_row(&mut self) -> io::Result<Option<Row>> {
         while let Some(first) = self.ahead.pop_front().map(Ok).or_else(|| self.lines.next()).transpose()? {
+            // That is how a table of one column holds an empty text.
+            let is_quoted_alone = self.width == 1 && !first.is_blank();
             let (line, (cells, problem)) = (Some(first.number), self.cells(first)?);
             let last_filled = cells.iter().rposition(|cell| !cell.trim().is_empty());
-            if last_filled.is_none() && problem.is_none() {
+            if last_filled.is_none() && problem.is_none() && !is_quoted_alone {
                 continue;
             }
             let id = self.columns.id.and_then(|place| json_id(cells.get(place)?));
@@ -87,8 +97,11 @@ impl<L: Iterator<Item = io::Result<Line>>> Table<L> {
                     "the row has {found} fields and the header {width}; put quotes around a text with a separator or a line break"
                 ))
             };
-            let text =
-                cells.into_iter().nth(self.columns.text).filter(|_| last_filled < Some(width)).ok_or_else(misfit);
+            let text = cells
+                .into_iter()
+                .nth(self.columns.text)
+                .filter(|_| found >= width && last_filled < Some(width))
+                .ok_or_else(misfit);
             return Ok(Some(Row { line, id, text: problem.map_or(text, Err) }));
         }
         Ok(None)
@@ -234,6 +247,9 @@ mod tests {
         let error = |bytes| format!("{:#}", read(bytes).unwrap_err());
         assert!(error(b"text\nhello, text\n").contains("line 1 or line 2"));
         assert!(error(b"My title\nkey;body\n1;a\n").contains("no field `text`, only `key`, `body`; give --text-field"));
+        assert!(error(b"id,type,body\n1,image,a\n2,text,b\n3,text,c\n").contains("only `id`, `type`, `body`"));
+        assert_eq!(texts(b"text\na\n\"\"\n\nb\n"), ["a", "", "b"]);
+        assert_eq!(texts(b"id,text,label\n1,first half\nsecond half,good\n"), ["!the row has"; 2]);
         assert!(error(b"Text,TEXT\na,b\n").contains("several fields"));
     }
 

@@ -10,28 +10,30 @@ use serde_json::value::RawValue;
 use super::lines::{Line, lines};
 use super::{Fields, MAX_ROW_BYTES, Row, Rows};
 
-/// If none of so many rows has the text, it is the field's name that is wrong.
+/// If none of so many rows has the field, it is its name that is wrong.
 const TRIAL_ROWS: usize = 100;
 
-pub fn rows<'a>(bytes: impl Read + 'a, fields: Fields<'a>) -> anyhow::Result<Rows<'a>> {
-    let mut rows = lines(bytes, MAX_ROW_BYTES).map(move |line| anyhow::Ok(row(line?, fields)));
-    let mut trial: Vec<Row> = Vec::new();
-    while trial.last().is_none_or(|row| row.text.is_err()) {
-        match rows.next().filter(|_| trial.len() < TRIAL_ROWS) {
-            Some(row) => trial.push(row?),
-            None if trial.is_empty() => break,
-            None => anyhow::bail!("line {}: {}", trial[0].line.unwrap_or(1), trial.remove(0).text.unwrap_err()),
-        }
+/// The name of the field `is_proven` if another file has had it.
+pub fn rows<'a>(bytes: impl Read + 'a, fields: Fields<'a>, mut is_proven: bool) -> anyhow::Result<Rows<'a>> {
+    let (mut lines, mut trial) = (lines(bytes, MAX_ROW_BYTES), Vec::new());
+    while !is_proven
+        && trial.len() < TRIAL_ROWS
+        && let Some(line) = lines.next()
+    {
+        trial.push(row(line?, fields, &mut is_proven));
     }
-    Ok(Box::new(trial.into_iter().map(Ok).chain(rows)))
+    if let Some(Row { line: Some(line), text: Err(failure), .. }) = trial.first().filter(|_| !is_proven) {
+        anyhow::bail!("line {line}: {failure}");
+    }
+    Ok(Box::new(trial.into_iter().map(Ok).chain(lines.map(move |line| Ok(row(line?, fields, &mut false))))))
 }
 
-fn row(line: Line, fields: Fields<'_>) -> Row {
+fn row(line: Line, fields: Fields<'_>, has_fields: &mut bool) -> Row {
     let (number, mut id) = (line.number, None);
     let text = line.checked().and_then(|json| {
         let not_json = |error| Failure::invalid(format!("the line is not a JSON object: {error}"));
         if json.trim_start().starts_with('"') {
-            return serde_json::from_str(&json).map_err(not_json);
+            return serde_json::from_str(&json).map_err(not_json).inspect(|_| *has_fields = true);
         }
         let object: BTreeMap<String, &RawValue> = serde_json::from_str(&json).map_err(not_json)?;
         let (names, values): (Vec<String>, Vec<&RawValue>) = object.into_iter().unzip();
@@ -39,6 +41,7 @@ fn row(line: Line, fields: Fields<'_>) -> Row {
         let id_place = super::place(&names, fields.id.unwrap_or("id")).ok().flatten();
         id = id_place.map(|place| values[place]).filter(|id| id.get() != "null").map(ToOwned::to_owned);
         let columns = fields.among(&names).map_err(|error| Failure::invalid(error.to_string()))?;
+        *has_fields = true;
         let not_text = |error| Failure::invalid(format!("its {} is not a text: {error}", quoted(&names[columns.text])));
         serde_json::from_str(values[columns.text].get()).map_err(not_text)
     });

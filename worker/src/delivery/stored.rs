@@ -113,8 +113,11 @@ impl<'a> Store<'a> {
             }
             found = jobs.twin(twin, key).await?;
         }
+        // Its id may have been refused, or have gone to another job.
+        let is_identical =
+            async || jobs.job(twin).await.map(|job| job.is_some_and(|(job, _)| job.spec.cache_key == Some(key)));
         Ok(match found {
-            Twin::NoResult if *twin != spec.id && spec.check_deadline().is_ok() && jobs.is_stored(twin).await? => {
+            Twin::NoResult if *twin != spec.id && spec.check_deadline().is_ok() && is_identical().await? => {
                 Some((AckKind::Nak(Some(TWIN_PAUSE)), None))
             }
             Twin::NoResult => None,

@@ -30,9 +30,15 @@ impl TextReader {
         if excess.tokens_total > excess.tokens_limit.saturating_mul(MAX_WINDOWS) {
             return Err(too_many());
         }
-        let (cuts, mut windows, mut first) = (self.cuts(text)?, Vec::new(), 0);
+        let (cuts, mut windows, mut first, mut covered) = (self.cuts(text)?, Vec::new(), 0, 0);
         loop {
             let (window, end) = self.longest_window(prompt, text, &cuts, first, excess)?;
+            if end <= covered {
+                // The overlap left it no room for anything new.
+                first = covered;
+                continue;
+            }
+            covered = end;
             windows.push(window);
             if end + 1 == cuts.len() {
                 return Ok(windows);
@@ -56,12 +62,10 @@ impl TextReader {
             }
         }
         // No window may be white space alone, which some tokenizers count and no text can be.
-        let mut spoken = 0;
+        let (end, mut looked_at) = (text.trim_end().len(), 0);
         cuts.retain(|cut| {
-            let stays = cut.byte == 0
-                || (!text[spoken..cut.byte].trim_end().is_empty() && !text[cut.byte..].trim_start().is_empty());
-            spoken = if stays { cut.byte } else { spoken };
-            stays
+            let since_last = &text[std::mem::replace(&mut looked_at, cut.byte)..cut.byte];
+            cut.byte == 0 || (cut.byte < end && !since_last.trim_end().is_empty())
         });
         cuts.push(Cut { byte: text.len(), begins_word: true });
         Ok(cuts)
@@ -162,6 +166,14 @@ mod tests {
                 prop_assert_eq!(tokens.at(span.clone()), alone.at(span));
             }
         }
+    }
+
+    #[test]
+    fn a_long_run_of_white_space_at_the_end_goes_with_the_last_window() {
+        let (reader, text) =
+            (reader(byte_pairs(), 34, false), format!("{}{}", "one two ".repeat(40), "\n".repeat(100_000)));
+        let windows = reader.read_whole(&reader.prompt("").unwrap(), &text).unwrap();
+        assert_eq!(windows[windows.len() - 1].window.as_ref().unwrap().end, text.len());
     }
 
     #[test]

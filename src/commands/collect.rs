@@ -78,11 +78,14 @@ pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> any
         // A job that did not come from `submit` is known only by its id.
         let file: Arc<str> = id.as_str().into();
         let bare = |line| Record { id: None, file: file.clone(), line, text: None, problem: None };
-        let records =
-            echo.and_then(|echo| serde_json::from_str::<Vec<Record>>(echo.get()).ok()).unwrap_or_else(|| match items {
-                Some(items) => (1..=items.len()).map(Some).map(bare).collect(),
-                None => vec![bare(None)],
-            });
+        let echoed = echo.and_then(|echo| serde_json::from_str::<Vec<Record>>(echo.get()).ok());
+        let sent = |records: &[Record]| records.iter().filter(|record| record.problem.is_none()).count();
+        let records = match (echoed, items) {
+            // Another caller's `echo` may look like records, and not be one for each text.
+            (Some(records), Some(items)) if !records.is_empty() && sent(&records).max(1) == items.len() => records,
+            (_, Some(items)) => (1..=items.len()).map(Some).map(bare).collect(),
+            (_, None) => vec![bare(None)],
+        };
         written.write(&records, outcome.as_deref().map_err(|(failure, ..)| failure))?;
         done += 1;
         progress.set(done, written.tally.rows, 0);

@@ -189,7 +189,7 @@ async fn a_submitted_corpus_has_one_id_and_one_version_and_is_collected_later() 
 #[tokio::test]
 async fn cancelling_a_group_cancels_its_parts_and_a_retry_repeats_only_those_that_failed() {
     let farm = toy_farm(&[]).await;
-    let texts = |text: &str| json!({"texts": [text]});
+    let texts = |text: &str| json!({"texts": [text], "echo": []});
     for (number, pool) in [(1, None), (2, Some("later")), (3, None)] {
         let id = format!("group~part{number}");
         let headers: Vec<_> =

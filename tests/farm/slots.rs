@@ -85,6 +85,9 @@ async fn models_together_stay_within_the_devices_slots() {
     let farm = Farm::with(&["--slots", "2"]).await;
     farm.add("slow", &graphs::slow()).await;
     farm.add("rows", &graphs::slow_rows()).await;
+    // These two never end, so that the moment in which both models run cannot fall between two adverts.
+    let endless = [farm.submit("slow", &graphs::endless()).await, farm.submit("rows", &row(&[1e18])).await];
+    join_all(endless.iter().map(|id| farm.until_running(id))).await;
     let (steps, rows) = (graphs::steps(20_000), row(&[20_000.0]));
     let jobs =
         (0..30).map(|index| if index % 2 == 0 { farm.output("slow", &steps) } else { farm.output("rows", &rows) });
@@ -93,7 +96,11 @@ async fn models_together_stay_within_the_devices_slots() {
         assert!(slots.active <= 2 && slots.active + slots.free == 2);
         (runners.len() == 2 && runners.iter().all(|runner| runner.busy_slots == 1)).then_some(())
     });
-    tokio::join!(join_all(jobs), watch);
+    let make_way = async {
+        watch.await;
+        join_all(endless.iter().map(|id| farm.job("cancel", id))).await;
+    };
+    tokio::join!(join_all(jobs), make_way);
 }
 
 #[tokio::test]

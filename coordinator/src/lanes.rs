@@ -9,6 +9,7 @@ use async_nats::jetstream::context::ConsumerInfoErrorKind;
 use async_nats::jetstream::stream;
 use futures_util::{StreamExt, TryStreamExt};
 use ortyard_shared::Failure;
+use ortyard_shared::caller::json;
 use ortyard_shared::connection::Connection;
 use ortyard_shared::lane::{Announcement, Lane, Way};
 use ortyard_shared::limits::{HEARTBEAT, LEASE};
@@ -210,8 +211,7 @@ pub async fn announce(state: Arc<State>) {
         // An idle worker pulls from the first lane that it hears of.
         announcements.sort_by_key(|announcement| announcement.lane.rank());
         for announcement in announcements {
-            farm.tell(farm.names.announcements(), serde_json::to_vec(&announcement).expect("lanes are plain data"))
-                .await;
+            farm.tell(farm.names.announcements(), json(&announcement)).await;
         }
         tokio::time::sleep(ANNOUNCEMENT_GAP).await;
     }

@@ -167,14 +167,14 @@ impl JobStore {
         self.farm.last_message(&names.results_stream(), &names.results(format!("{id}.{key}"))).await
     }
 
-    /// Reads no body, so it suits many jobs at once.
     pub async fn has_result(&self, id: &JobId) -> Result<bool, Failure> {
+        self.has_record(id, RESULT_TOKEN).await
+    }
+
+    /// Reads no body, so it suits many jobs at once.
+    pub async fn has_record(&self, id: &JobId, key: &str) -> Result<bool, Failure> {
         let names = &self.farm.names;
-        Ok(!self
-            .farm
-            .subjects(&names.results_stream(), &names.results(format!("{id}.{RESULT_TOKEN}")))
-            .await?
-            .is_empty())
+        Ok(!self.farm.subjects(&names.results_stream(), &names.results(format!("{id}.{key}"))).await?.is_empty())
     }
 
     /// Reads no body.

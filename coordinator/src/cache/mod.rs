@@ -144,7 +144,7 @@ impl Cache {
             _ => self.claims.get(&key).filter(|claim| claim.admitted.elapsed() < STORED_WITHIN),
         };
         if let Some(first) = rival.filter(|rival| rival.priority == own.priority) {
-            self.joined.fetch_add(1, Relaxed);
+            self.count_joined();
             return Some(first.id).filter(|first| *first != own.id);
         }
         self.claims.insert(key, own.clone());

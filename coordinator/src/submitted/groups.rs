@@ -100,14 +100,7 @@ pub async fn conclude(state: &State, group: &StoredJob, body: &Bytes) -> Result<
 
 pub async fn has_begun(state: &State, body: &[u8]) -> Result<bool, Failure> {
     let Parts { parts, .. } = Parts::decode(body)?;
-    Ok(!state
-        .farm
-        .subjects(
-            &state.farm.names.results_stream(),
-            &state.farm.names.results(format!("{}.>", part_id(&parts[0].group, 1)?)),
-        )
-        .await?
-        .is_empty())
+    state.jobs.has_record(&part_id(&parts[0].group, 1)?, ">").await
 }
 
 /// The parts that were submitted for this group, and not kept from an earlier one.

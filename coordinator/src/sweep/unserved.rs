@@ -6,7 +6,6 @@ use async_nats::jetstream::{AckKind, Message};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 use ortyard_shared::Failure;
-
 use ortyard_shared::limits::{LEASE, MIB};
 
 use crate::State;

@@ -1,7 +1,8 @@
 """Exports a Hugging Face model to a folder that `ortyard model add` takes, and checks it against PyTorch.
 
-A sequence classifier gets the output `logits`; any other model is exported as its bare encoder, with
-`last_hidden_state`. Needs `torch`, `transformers`, `onnx`, `onnxruntime` and `huggingface_hub`.
+A sequence or image classifier gets the output `logits`; any other model is exported as its bare text encoder, with
+`last_hidden_state`. Needs `torch`, `transformers`, `onnx`, `onnxruntime`, `huggingface_hub` and, for images, `pillow`
+and `torchvision`.
 """
 
 import argparse
@@ -17,11 +18,20 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoImageProcessor,
+    AutoModel,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
-INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
+INPUTS = ["input_ids", "attention_mask", "token_type_ids", "pixel_values"]
 RECIPE = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+PREPROCESSOR = "preprocessor_config.json"
 TOLERANCE = 1e-3
+
+Batch = dict[str, torch.Tensor]
 
 
 class Graph(torch.nn.Module):  # type: ignore[misc, unused-ignore]
@@ -66,13 +76,36 @@ def copy_recipe(source: str, folder: Path) -> None:
                 sys.exit(f"the dense layer {path} of {source} lacks its config.json or its weights")
 
 
-def check(graph: Graph, tokenizer: Any, file: Path) -> float:
-    """The largest difference. Tracing can freeze a shape or drop a mask, so this batch varies both."""
+def prepare_text(source: str, folder: Path) -> tuple[Batch, Batch]:
+    """Writes what prepares the model's input, and returns a batch to trace and another to check."""
+    copy_recipe(source, folder)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.save_pretrained(folder)
+    if not (folder / "tokenizer.json").exists():
+        sys.exit(f"the tokenizer of {source} cannot be written as a tokenizer.json")
+    texts = ["Hi", "Why does the graph have to give the same answer for each length of text?", "Où ça ? 東京"]
+    return (
+        tokenizer(["A short one.", "And one that is a little longer."], padding=True, return_tensors="pt"),
+        tokenizer(texts, ["Yes", "Because batches differ.", "Ici."], padding=True, return_tensors="pt"),
+    )
+
+
+def prepare_images(source: str, folder: Path) -> tuple[Batch, Batch]:
+    """As `prepare_text`. The processor decides the height and width that the graph takes."""
+    recipe = fetch(source, PREPROCESSOR) / PREPROCESSOR
+    if not recipe.exists():
+        sys.exit(f"{source} lacks its {PREPROCESSOR}")
+    shutil.copyfile(recipe, folder / PREPROCESSOR)
+    noise = torch.randint(256, (5, 3, 256, 256), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    pixels = AutoImageProcessor.from_pretrained(source)(list(noise), return_tensors="pt")["pixel_values"]
+    return {"pixel_values": pixels[:2]}, {"pixel_values": pixels[2:]}
+
+
+def check(graph: Graph, batch: Batch, file: Path) -> float:
+    """The largest difference. Tracing can freeze a shape or drop a mask, so the batch must vary both."""
     # Imported late: before torch, it can load a libstdc++ that is too old for torch.
     import onnxruntime
 
-    texts = ["Hi", "Why does the graph have to give the same answer for each length of text?", "Où ça ? 東京"]
-    batch = tokenizer(texts, ["Yes", "Because batches differ.", "Ici."], padding=True, return_tensors="pt")
     with torch.no_grad():
         expected = graph(*(batch[name] for name in graph.inputs))
     session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
@@ -86,10 +119,13 @@ def check(graph: Graph, tokenizer: Any, file: Path) -> float:
 
 
 def export(source: str, folder: Path) -> float:
-    copy_recipe(source, folder)
     config = json.loads((fetch(source, "config.json") / "config.json").read_bytes())
-    classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
-    model, loading = (AutoModelForSequenceClassification if classifier else AutoModel).from_pretrained(
+    architectures = config.get("architectures") or []
+    images = any(name.endswith("ForImageClassification") for name in architectures)
+    classifier = images or any(name.endswith("ForSequenceClassification") for name in architectures)
+    batch, other = (prepare_images if images else prepare_text)(source, folder)
+    loader: Any = AutoModelForImageClassification if images else AutoModelForSequenceClassification
+    model, loading = (loader if classifier else AutoModel).from_pretrained(
         source, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
     )
     # Missing weights are filled at random, which the check against PyTorch would not notice.
@@ -102,15 +138,9 @@ def export(source: str, folder: Path) -> float:
     model.config.use_cache = False
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    tokenizer.save_pretrained(folder)
-    if not (folder / "tokenizer.json").exists():
-        sys.exit(f"the tokenizer of {source} cannot be written as a tokenizer.json")
-
-    batch = tokenizer(["A short one.", "And one that is a little longer."], padding=True, return_tensors="pt")
     inputs = [name for name in INPUTS if name in batch and name in inspect.signature(model.forward).parameters]
     graph = Graph(model, inputs, "logits" if classifier else "last_hidden_state").eval()
-    axes = {0: "batch", 1: "tokens"}
+    axes = {0: "batch"} if images else {0: "batch", 1: "tokens"}
     torch.onnx.export(
         graph,
         tuple(batch[name] for name in inputs),
@@ -121,7 +151,7 @@ def export(source: str, folder: Path) -> float:
         opset_version=17,
         dynamo=False,
     )
-    return check(graph, tokenizer, folder / "model.onnx")
+    return check(graph, other, folder / "model.onnx")
 
 
 def main() -> None:

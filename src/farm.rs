@@ -1,14 +1,18 @@
 //! A whole farm in this process, around a nats-server child.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use ortyard_coordinator::{Coordinator, CoordinatorSettings};
 use ortyard_provision::Home;
+use ortyard_provision::access::{Access, withdraw_credentials};
 use ortyard_provision::install::{Sources, nats_server};
-use ortyard_provision::nats_process::{NatsProcess, NatsSettings};
+use ortyard_provision::nats_process::{DataFolder, Door, NatsProcess, NatsSettings};
 use ortyard_shared::Name;
 use ortyard_shared::client::Client;
-use ortyard_shared::connection::ConnectSettings;
+use ortyard_shared::connection::{ConnectSettings, Connection, Login};
+use ortyard_shared::credentials::Credentials;
+use ortyard_shared::roles::Role;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::spawn_blocking;
 
@@ -24,28 +28,73 @@ pub struct FarmSettings {
     pub data: PathBuf,
     pub worker: Option<WorkerFlags>,
     pub store: StoreFlags,
-    /// For one command only: nobody else may connect, and nothing needs to last.
-    pub private: bool,
+    pub reach: Reach,
 }
 
-/// Runs a farm for as long as `work` takes, which gets a client and the farm's URL. Whatever
-/// happens, no process is left afterwards.
+pub enum Reach {
+    /// For one command only: nobody else may connect, and nothing needs to last.
+    Private,
+    Loopback,
+    /// With credentials and TLS. `hosts` are the names by which other machines know this one.
+    Network {
+        address: IpAddr,
+        hosts: Vec<String>,
+    },
+}
+
+/// A farm that is up.
+pub struct Running<'a> {
+    pub client: &'a Client,
+    pub url: String,
+    /// If it listens on the network.
+    pub worker_credentials: Option<Credentials>,
+}
+
+/// Runs a farm for as long as `work` takes. Whatever happens, no process is left afterwards.
 pub async fn with_farm(
     settings: FarmSettings,
     signals: &Signals,
-    work: impl AsyncFnOnce(&Client, &str) -> anyhow::Result<()>,
+    work: impl AsyncFnOnce(Running<'_>) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let (home, sources) = (Home::from_environment()?, settings.sources.clone());
     let program =
         signals.unless_stopped(async { spawn_blocking(move || nats_server::locate(&home, &sources)).await? }).await?;
-    let private_token = settings.private.then(|| uuid::Uuid::new_v4().simple().to_string());
-    let credentials = private_token.as_ref().map(|token| format!("{token}@")).unwrap_or_default();
-    let start =
-        NatsProcess::start(NatsSettings { program, port: settings.port, data: settings.data.clone(), private_token });
-    let mut nats = signals.unless_stopped(start).await?;
-    let url = format!("nats://{credentials}127.0.0.1:{}", nats.port());
+    let data = DataFolder::claim(settings.data.clone())?;
+    let (door, access) = match &settings.reach {
+        Reach::Private => (Door::Private(uuid::Uuid::new_v4().simple().to_string()), None),
+        Reach::Loopback => {
+            withdraw_credentials(&data);
+            (Door::Loopback, None)
+        }
+        Reach::Network { address, hosts } => {
+            let access = Access::open(&data, settings.prefix.clone(), *address, hosts.clone())?;
+            (Door::Guarded(*address, access.server_settings()?), Some(access))
+        }
+    };
+    let login = if let Door::Private(token) = &door { Some(Login::Token(token.clone())) } else { None };
+    let mut nats =
+        signals.unless_stopped(NatsProcess::start(NatsSettings { program, port: settings.port, data, door })).await?;
+    let port = nats.port();
+    let serve = async {
+        let Some(access) = &access else {
+            let connect = ConnectSettings {
+                prefix: settings.prefix.clone(),
+                login,
+                ..ConnectSettings::new(format!("nats://127.0.0.1:{port}"))
+            };
+            return serve(settings, [connect.clone(), connect], None, signals, work).await;
+        };
+        access.write_credentials(&settings.data, port)?;
+        let connect = [Role::Admin, Role::Worker].map(|role| ConnectSettings::from(access.own_credentials(role, port)));
+        let admin = Connection::open(&connect[0], "doorman").await?;
+        let doorman = access.let_clients_in(&admin).await?;
+        tokio::select! {
+        outcome = serve(settings, connect, Some(access.credentials(Role::Worker, port)), signals, work) => outcome,
+        () = doorman => anyhow::bail!("the connection that lets clients in has closed"),
+        }
+    };
     let outcome = tokio::select! {
-        outcome = serve(settings, &url, signals, work) => outcome,
+        outcome = serve => outcome,
         error = nats.keep_alive() => Err(error),
     };
     nats.stop().await;
@@ -54,11 +103,11 @@ pub async fn with_farm(
 
 async fn serve(
     settings: FarmSettings,
-    url: &str,
+    [connect, as_worker]: [ConnectSettings; 2],
+    worker_credentials: Option<Credentials>,
     signals: &Signals,
-    work: impl AsyncFnOnce(&Client, &str) -> anyhow::Result<()>,
+    work: impl AsyncFnOnce(Running<'_>) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let connect = ConnectSettings { prefix: settings.prefix, ..ConnectSettings::new(url) };
     let input_check = ortyard_runner::capability::input_check;
     let coordinator = CoordinatorSettings {
         connect: connect.clone(),
@@ -74,13 +123,14 @@ async fn serve(
     let mut workers = Vec::new();
     let outcome = async {
         if let Some(flags) = settings.worker {
-            workers = signals.unless_stopped(worker::start(&connect, &flags, &settings.sources)).await?;
+            workers = signals.unless_stopped(worker::start(&as_worker, &flags, &settings.sources)).await?;
         }
-        work(&client, url).await
+        let url = worker_credentials.as_ref().map_or(&connect.server, |joining| &joining.server).clone();
+        work(Running { client: &client, url, worker_credentials }).await
     };
     let outcome = outcome.await;
     client.connection().close().await;
-    if settings.private && outcome.is_err() {
+    if matches!(settings.reach, Reach::Private) && outcome.is_err() {
         signals.out_of_time.cancel();
     }
     // The coordinator goes last, because it relays the worker's last results.

@@ -30,6 +30,8 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet.
     unsafe { std::env::set_var(NO_TELEMETRY_VARIABLE, "1") };
     let Arguments { global, command } = Arguments::parse();
+    // SAFETY: there is still no other thread.
+    flags::SECRET_VARIABLES.into_iter().for_each(|name| unsafe { std::env::remove_var(name) });
     ortyard_shared::telemetry::init(command.log_level());
     let Err(error) = command.execute(&global) else { return ExitCode::SUCCESS };
     // A reader such as `head` that has had enough is no failure.

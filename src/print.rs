@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
+use ortyard_shared::result::JobResult;
 
 use crate::flags::Global;
 
@@ -20,12 +21,26 @@ pub fn table<const COLUMNS: usize>(
     header: Option<[&str; COLUMNS]>,
     rows: impl IntoIterator<Item = [String; COLUMNS]>,
 ) -> anyhow::Result<()> {
+    line(laid_out(header, rows))
+}
+
+pub fn laid_out<const COLUMNS: usize>(
+    header: Option<[&str; COLUMNS]>,
+    rows: impl IntoIterator<Item = [String; COLUMNS]>,
+) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(header);
 
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    line(table.trim_fmt())
+    table.trim_fmt()
+}
+
+pub fn receipt(global: &Global, receipt: &JobResult) -> anyhow::Result<()> {
+    match &receipt.id {
+        Some(id) if !global.json => line(id),
+        _ => json(receipt),
+    }
 }
 
 /// The line that scripts wait for.

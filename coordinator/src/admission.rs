@@ -6,9 +6,10 @@ use bytes::Bytes;
 use ortyard_shared::blobs::{BlobRef, check_size};
 use ortyard_shared::cache::CacheKey;
 use ortyard_shared::capability::Input;
+use ortyard_shared::capability::image::PathInput;
 use ortyard_shared::clock::Timestamp;
 use ortyard_shared::failure::quoted;
-use ortyard_shared::group::GROUP_TOKEN;
+use ortyard_shared::group::{GROUP_TOKEN, group_of};
 use ortyard_shared::job::{Job, JobSpec};
 use ortyard_shared::lane::{Lane, Placement, Way};
 use ortyard_shared::limits::DEFAULT_DEADLINE;
@@ -16,12 +17,15 @@ use ortyard_shared::manifest::ModelRecord;
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::{Code, Failure, JobId};
 
-use crate::State;
 use crate::cache::Found;
 use crate::models::Model;
+use crate::{State, submitted, turns};
 
 /// Larger inputs are checked on another thread, so that other requests do not wait.
 const QUICK_CHECK_BYTES: usize = 64 << 10;
+
+/// A range is never moved to an object, and its list of frames has to fit its result.
+const MOST_RANGE_BYTES: usize = 512 << 10;
 
 pub struct Admitted {
     pub lane: Lane,
@@ -53,9 +57,22 @@ pub async fn admit(
         model = former.ok_or_else(|| Failure::new(Code::DigestMismatch, message))?;
     }
     let (record, trace_id) = (&model.record, options.trace_id());
-    let lane = Lane {
-        way,
-        capability: if options.parts.is_some() { GROUP_TOKEN.parse()? } else { model.capability.clone() },
+    let range = match model.input.takes_paths && body.len() <= MOST_RANGE_BYTES {
+        true => PathInput::parse(Input::json(&body))?.filter(PathInput::is_range),
+        false => None,
+    };
+    if options.after_job.is_some() && range.is_none() {
+        return Err(Failure::invalid("only a range of frames can wait for another job; leave out Ortyard-After-Job"));
+    }
+    let mut lane = Lane {
+        // A range is stored whichever way it comes.
+        way: if range.is_some() { Way::Submit } else { way },
+        turn: 0,
+        capability: if options.parts.is_some() || range.is_some() {
+            GROUP_TOKEN.parse()?
+        } else {
+            model.capability.clone()
+        },
         model: record.name.clone(),
         digest: record.digest.clone(),
         priority: options.priority.unwrap_or_default(),
@@ -75,7 +92,14 @@ pub async fn admit(
         cache_key: None,
         twin: None,
         is_retry: false,
+        after: options.after_job,
     };
+    if let Some(range) = range {
+        check(&model, &spec, &body).await?;
+        body = Box::pin(submitted::range_body(state, &spec.id, range, spec.after.as_ref())).await?;
+    } else if let Some(group) = (way == Way::Submit && !lane.is_of_groups()).then(|| group_of(&spec.id)).flatten() {
+        lane = Box::pin(turns::lane_for(state, &group, lane)).await?;
+    }
     if let Some(name) = &options.input {
         spec.blob = Some(Box::pin(find_input(state, name, &body)).await?);
     }
@@ -96,7 +120,7 @@ pub async fn admit(
     // The request fitted a message, but would not with what is put around it.
     let spilled = body.len() > state.farm.inline_limit() && !(way == Way::Run && is_answered);
     if spilled {
-        spec.blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(&mut body))).await?);
+        spec.blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(&mut body)[..])).await?);
     }
     Ok(Admitted { lane, job: Job { spec, body }, key, found, spilled })
 }
@@ -114,7 +138,11 @@ impl Admitted {
 
 async fn check(model: &Arc<Model>, spec: &JobSpec, body: &Bytes) -> Result<(), Failure> {
     fn check_now(model: &Model, spec: &JobSpec, body: &[u8]) -> Result<(), Failure> {
-        (model.check)(Input { body, content_type: spec.content_type.as_deref(), accept: spec.accept.as_deref() })
+        (model.input.check)(Input {
+            content_type: spec.content_type.as_deref(),
+            accept: spec.accept.as_deref(),
+            ..Input::json(body)
+        })
     }
     if body.len() <= QUICK_CHECK_BYTES {
         return check_now(model, spec, body);

@@ -17,6 +17,8 @@ mod status;
 mod storage;
 mod submitted;
 mod sweep;
+mod transfers;
+mod turns;
 mod workers;
 
 use std::sync::Arc;
@@ -54,12 +56,15 @@ struct State {
     /// must not cost reports or replies.
     front_door: Connection,
     cache: cache::Cache,
+    feeder: submitted::Feeder,
     jobs: JobStore,
     lanes: lanes::Lanes,
     models: models::Models,
     room: room::Room,
     runs: runs::Runs,
     sweeper: sweep::Sweeper,
+    transfers: transfers::Transfers,
+    turns: turns::Turns,
     workers: workers::Workers,
     service: service::Service,
     requests: TaskTracker,
@@ -83,6 +88,17 @@ impl Coordinator {
     /// Returns once requests are being answered.
     pub async fn start(settings: CoordinatorSettings) -> anyhow::Result<Self> {
         let farm = Connection::open(&settings.connect, "coordinator").await?;
+        let front_door = Connection::open(&settings.connect, "requests").await?;
+        // It serves without being found as a service.
+        let matters = |subject: &str| {
+            !subject.starts_with("$SRV.") && !farm.names.is_safe_reply(subject.replace(['*', '>'], "_").as_str())
+        };
+        let start = Self::start_on(farm.clone(), front_door.clone(), settings);
+        farm.unless_denied(matters, front_door.unless_denied(matters, Box::pin(start))).await
+    }
+
+    async fn start_on(farm: Connection, front_door: Connection, settings: CoordinatorSettings) -> anyhow::Result<Self> {
+        let (feeder, to_feed) = submitted::Feeder::new();
         let replicas = storage::prepare(&farm, settings.replicas).await?;
         let (runs, to_bundle) = runs::Runs::new();
         let state = Arc::new(State {
@@ -94,7 +110,10 @@ impl Coordinator {
             room: room::Room::new(settings.room),
             runs,
             sweeper: sweep::Sweeper::new(settings.retention),
-            front_door: Connection::open(&settings.connect, "requests").await?,
+            feeder,
+            front_door,
+            transfers: transfers::Transfers::default(),
+            turns: turns::Turns::default(),
             workers: workers::Workers::new(&farm),
             service: service::Service::default(),
             requests: TaskTracker::new(),
@@ -107,6 +126,8 @@ impl Coordinator {
         chores.spawn(lanes::survey(state.clone()));
         chores.spawn(sweep::sweep(state.clone()));
         chores.spawn(bundler::bundle(state.clone(), to_bundle));
+        chores.spawn(submitted::keep_feeding(state.clone(), to_feed));
+        chores.spawn(transfers::serve(state.clone()).await?);
         chores.spawn(models::follow_changes(state.clone()).await?);
         chores.spawn(workers::follow_adverts(state.clone()).await?);
         chores.spawn(runs::follow_reports(state.clone()).await?);

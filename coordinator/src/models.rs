@@ -20,7 +20,7 @@ const REMEMBER: Duration = Duration::from_secs(2);
 pub struct Model {
     pub record: ModelRecord,
     pub capability: Name,
-    pub check: InputCheck,
+    pub input: InputCheck,
 }
 
 pub struct Models {
@@ -62,7 +62,7 @@ impl Models {
 
     async fn open(&self, record: ModelRecord) -> Result<Arc<Model>, Failure> {
         let manifest = self.store.manifest(&record.digest).await?;
-        Ok(Arc::new(Model { check: (self.input_check)(&manifest)?, capability: manifest.capability, record }))
+        Ok(Arc::new(Model { input: (self.input_check)(&manifest)?, capability: manifest.capability, record }))
     }
 
     pub async fn list(&self) -> Result<ModelList, Failure> {

@@ -14,11 +14,11 @@ use ortyard_shared::options::Options;
 use ortyard_shared::{Code, Failure};
 use tokio::sync::Semaphore;
 
-use crate::{State, runs, status, submitted};
+use crate::{State, runs, status, submitted, transfers};
 
 pub const QUEUE_GROUP: &str = "coordinators";
 /// The subjects served, after the prefix.
-pub const ENDPOINTS: [&str; 6] = ["run.>", "submit.>", "job.>", "workers", "models", "status"];
+pub const ENDPOINTS: [&str; 7] = ["run.>", "submit.>", "job.>", "blob.*", "workers", "models", "status"];
 
 pub async fn serve(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
     let open =
@@ -81,7 +81,7 @@ async fn handle(state: Arc<State>, open: Arc<Open>, endpoint: usize, mut message
 }
 
 /// All but `run` are boxed, to keep the task of the commonest request small.
-async fn route(state: &State, caller: &Caller<'_>, message: Message) -> Result<Bytes, Failure> {
+async fn route(state: &Arc<State>, caller: &Caller<'_>, message: Message) -> Result<Bytes, Failure> {
     let options = Options::from_headers(message.headers.as_ref())?;
     let request = state.farm.names.strip(&message.subject).unwrap_or_default();
     let (verb, rest) = request.split_once('.').unwrap_or((request, ""));
@@ -93,12 +93,14 @@ async fn route(state: &State, caller: &Caller<'_>, message: Message) -> Result<B
         ("job", Some(("cancel", id))) => Box::pin(submitted::cancel(state, &id.parse()?)).await,
         ("job", Some(("retry", id))) => Box::pin(submitted::retry(state, &id.parse()?, options)).await,
         ("job", Some(("delete", id))) => Box::pin(submitted::delete(state, &id.parse()?)).await,
+        ("job", Some(("input", id))) => Box::pin(submitted::input(state, &id.parse()?)).await,
+        ("blob", _) => Box::pin(transfers::answer(state, rest, &message.payload)).await,
         ("job", None) if rest == "list" => Ok(json(&Box::pin(submitted::list(state, &message.payload)).await?)),
         ("workers", _) => Ok(json(&WorkerList { workers: Box::pin(state.workers.list()).await })),
         ("models", _) => Ok(json(&Box::pin(state.models.list()).await?)),
         ("status", _) => Ok(json(&Box::pin(status::status(state)).await?)),
         _ => Err(Failure::invalid(format!(
-            "{} is not a request: use job.get.<id>, job.wait.<id>, job.cancel.<id>, job.retry.<id>, job.delete.<id> or job.list",
+            "{} is not a request: use job.get.<id>, job.wait.<id>, job.cancel.<id>, job.retry.<id>, job.delete.<id>, job.input.<id> or job.list",
             quoted(request)
         ))),
     }

@@ -22,12 +22,12 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
-use crate::State;
 use crate::admission::{Admitted, admit};
 use crate::bundler::Paces;
 use crate::cache::{Flight, Found};
 use crate::lanes::Receipt;
 use crate::workers::no_worker;
+use crate::{State, submitted};
 
 /// How often, and how far apart, a job is offered to a queue that is being made again.
 const QUEUE_TRIES: u32 = 40;
@@ -78,7 +78,12 @@ pub async fn run(
     }
     let (heartbeats, next_chunk) =
         (options.heartbeat == Some(Switch::On), options.after.unwrap_or(0).saturating_add(1));
+    let (stream, heartbeat) = (options.stream, options.heartbeat);
     let admitted = admit(state, Way::Run, model, options, body).await?;
+    if admitted.lane.is_of_groups() {
+        let options = Options { stream, heartbeat, after: Some(next_chunk - 1), ..Options::default() };
+        return Box::pin(submitted::run_range(state, caller, admitted, &options)).await;
+    }
     let Admitted { lane, job: Job { spec, .. }, .. } = &admitted;
     let mut run = Run {
         state,

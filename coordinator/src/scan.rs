@@ -122,12 +122,22 @@ impl Scan {
         if self.is_over {
             return Ok(None);
         }
-        let page = tokio::time::timeout(PAGE_WAIT, self.fetch()).await.unwrap_or_else(|late| Err(late.into()));
+        let page = tokio::time::timeout(PAGE_WAIT, self.fetch(None)).await.unwrap_or_else(|late| Err(late.into()));
         page.map(Some).map_err(|error| Failure::unavailable("read a stream", error))
     }
 
-    async fn fetch(&mut self) -> anyhow::Result<Vec<Entry>> {
-        let (mut messages, mut page) = (self.consumer.fetch().max_messages(self.page).messages().await?, Vec::new());
+    /// What has been stored since the last page, as soon as there is any. It is empty after `patience`.
+    pub async fn news(&mut self, patience: Duration) -> anyhow::Result<Vec<Entry>> {
+        tokio::time::timeout(PAGE_WAIT, self.fetch(self.is_over.then_some(patience))).await?
+    }
+
+    async fn fetch(&mut self, patience: Option<Duration>) -> anyhow::Result<Vec<Entry>> {
+        let mut messages = match patience {
+            // Only one, or the pull would stay open for messages that nobody reads.
+            Some(patience) => self.consumer.batch().max_messages(1).expires(patience).messages().await?,
+            None => self.consumer.fetch().max_messages(self.page).messages().await?,
+        };
+        let mut page = Vec::new();
         self.page = (self.page * 4).min(*PAGES.end());
         while let Some(message) = messages.next().await {
             let message = message.map_err(anyhow::Error::from_boxed)?;

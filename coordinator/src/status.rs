@@ -3,7 +3,7 @@
 use async_nats::jetstream::consumer;
 
 use ortyard_shared::clock::Timestamp;
-use ortyard_shared::lane::Way;
+use ortyard_shared::lane::{Lane, Way};
 use ortyard_shared::status::{QueueStatus, Status};
 use ortyard_shared::{Failure, VERSION};
 
@@ -16,16 +16,18 @@ pub async fn status(state: &State) -> Result<Status, Failure> {
 
 async fn gather(state: &State) -> anyhow::Result<Status> {
     let workers = state.workers.list().await;
-    let mut queues = Vec::new();
+    let mut queues: Vec<QueueStatus> = Vec::new();
     for way in [Way::Run, Way::Submit] {
         for (lane, info) in state.lanes.with_work(way).await?.into_iter().filter(|(lane, _)| !lane.is_of_groups()) {
             let oldest_age_s = oldest_waiting(state, &info).await.map(|stored| stored.elapsed().as_secs_f64());
-            queues.push(QueueStatus {
-                lane,
-                queued: info.num_pending,
-                leased: info.num_ack_pending as u64,
-                oldest_age_s,
-            });
+            let (lane, queued, leased) = (Lane { turn: 0, ..lane }, info.num_pending, info.num_ack_pending as u64);
+            match queues.iter_mut().find(|queue| queue.lane == lane) {
+                Some(queue) => {
+                    (queue.queued, queue.leased) = (queue.queued + queued, queue.leased + leased);
+                    queue.oldest_age_s = queue.oldest_age_s.into_iter().chain(oldest_age_s).reduce(f64::max);
+                }
+                None => queues.push(QueueStatus { lane, queued, leased, oldest_age_s }),
+            }
         }
     }
     Ok(Status {

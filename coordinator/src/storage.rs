@@ -40,18 +40,15 @@ pub async fn prepare(farm: &Connection, replicas: Option<usize>) -> anyhow::Resu
     jetstream.create_or_update_key_value(models).await.context("cannot set up the bucket of models")?;
     for bucket in [names.model_files_bucket(), names.blobs_bucket()] {
         let set_up = async {
-            match jetstream.get_stream(format!("OBJ_{bucket}")).await {
-                Ok(stream) => drop(
-                    jetstream
-                        .update_stream(Config { num_replicas: replicas, ..stream.cached_info().config.clone() })
-                        .await?,
-                ),
-                Err(_) => {
-                    let config =
-                        object_store::Config { bucket: bucket.clone(), num_replicas: replicas, ..Default::default() };
-                    jetstream.create_object_store(config).await?;
-                }
+            let name = format!("OBJ_{bucket}");
+            if jetstream.get_stream(&name).await.is_err() {
+                let config =
+                    object_store::Config { bucket: bucket.clone(), num_replicas: replicas, ..Default::default() };
+                jetstream.create_object_store(config).await?;
             }
+            let config = jetstream.get_stream(&name).await?.cached_info().config.clone();
+            // Workers may not get directly, and clients of the bucket do so only where it is allowed.
+            jetstream.update_stream(Config { num_replicas: replicas, allow_direct: false, ..config }).await?;
             anyhow::Ok(())
         };
         set_up.await.with_context(|| format!("cannot set up the bucket {bucket}"))?;

@@ -1,6 +1,7 @@
 //! Probes the host, and finds, fetches and verifies what ortyard runs on: ONNX Runtime, CUDA
 //! libraries, nats-server and models. Functions that are not `async` block.
 
+pub mod access;
 pub mod child;
 pub mod choice;
 mod download;

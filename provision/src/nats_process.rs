@@ -1,6 +1,7 @@
-//! A nats-server child on loopback that is started again if it dies.
+//! A nats-server child that is started again if it dies.
 
 use std::fs::{self, File, TryLockError};
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
@@ -34,9 +35,18 @@ pub struct NatsSettings {
     pub program: PathBuf,
     /// 0 picks a free one.
     pub port: u16,
-    pub data: PathBuf,
-    /// Makes it a throwaway server, which takes only this token and does not sync its disk.
-    pub private_token: Option<String>,
+    pub data: DataFolder,
+    pub door: Door,
+}
+
+/// Who may connect.
+pub enum Door {
+    /// Anyone on this machine.
+    Loopback,
+    /// Only with this token, to a throwaway server that does not sync its disk.
+    Private(String),
+    /// Whoever these settings let in, on this address.
+    Guarded(IpAddr, String),
 }
 
 pub struct NatsProcess {
@@ -44,16 +54,15 @@ pub struct NatsProcess {
     child: Child,
     /// Set when this child can no longer write.
     frozen: Arc<Notify>,
-    _data_lock: File,
 }
 
 impl NatsProcess {
     /// Returns once the server takes connections.
     pub async fn start(mut settings: NatsSettings) -> anyhow::Result<Self> {
-        let data_lock = claim(&settings.data)?;
-        let (sync, access) = match &settings.private_token {
-            Some(token) => ("2m", format!("authorization {{ token: \"{token}\" }}\n")),
-            None => ("always", format!("server_name: {SYNCED_SERVER_NAME}\n")),
+        let (sync, access) = match &settings.door {
+            Door::Private(token) => ("2m", format!("authorization {{ token: \"{token}\" }}\n")),
+            Door::Loopback => ("always", format!("server_name: {SYNCED_SERVER_NAME}\n")),
+            Door::Guarded(_, guard) => ("always", format!("server_name: {SYNCED_SERVER_NAME}\n{guard}")),
         };
         let config = format!(
             "max_payload: 8MB\nmax_pending: 256MB\njetstream {{ sync_interval: \"{sync}\", max_file_store: {NO_STORE_LIMIT} }}\n{access}"
@@ -61,7 +70,7 @@ impl NatsProcess {
         fs::write(settings.data.join(CONFIG_FILE), config).context("cannot write the settings of nats-server")?;
         let (child, frozen);
         (child, settings.port, frozen) = launch(&settings).await?;
-        Ok(Self { settings, child, frozen, _data_lock: data_lock })
+        Ok(Self { settings, child, frozen })
     }
 
     pub fn port(&self) -> u16 {
@@ -119,30 +128,53 @@ impl NatsProcess {
 
 const CONFIG_FILE: &str = "nats-server.conf";
 
-/// Two servers on one folder would corrupt it. The folder holds users' inputs, so it is the owner's alone.
-fn claim(data: &Path) -> anyhow::Result<File> {
+/// Two servers on one folder would corrupt it, so it is locked while this lives.
+pub struct DataFolder {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl std::ops::Deref for DataFolder {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.path
+    }
+}
+
+pub(crate) fn private_folder(path: &Path) -> std::io::Result<()> {
     let mut folder = fs::DirBuilder::new();
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
-    let lock = folder.recursive(true).create(data).and_then(|()| File::create(data.join("lock")));
-    let lock = lock.with_context(|| format!("cannot use the data folder {}", data.display()))?;
-    match lock.try_lock() {
-        Err(TryLockError::WouldBlock) => {
-            bail!("another `ortyard up` is using {}; stop it, or give --data-dir", data.display())
+    folder.recursive(true).create(path)
+}
+
+impl DataFolder {
+    /// It holds users' inputs, so it is the owner's alone.
+    pub fn claim(path: PathBuf) -> anyhow::Result<Self> {
+        let lock = private_folder(&path).and_then(|()| File::create(path.join("lock")));
+        let lock = lock.with_context(|| format!("cannot use the data folder {}", path.display()))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("another `ortyard up` is using {}; stop it, or give --data-dir", path.display())
+            }
+            locked => Ok(locked.map(|()| Self { path, _lock: lock })?),
         }
-        locked => Ok(locked.map(|()| lock)?),
     }
 }
 
 async fn launch(settings: &NatsSettings) -> anyhow::Result<(Child, u16, Arc<Notify>)> {
-    if settings.private_token.is_none() && free_disk(&settings.data).is_ok_and(|free| free > 4 * BALLAST_BYTES) {
+    if !matches!(settings.door, Door::Private(_))
+        && free_disk(&settings.data).is_ok_and(|free| free > 4 * BALLAST_BYTES)
+    {
         // The server runs without it on a file system that cannot set space aside.
         let _ = File::create(settings.data.join(BALLAST_FILE))
             .and_then(|file| fs4::FileExt::allocate(&file, BALLAST_BYTES));
     }
     let port = if settings.port == 0 { "-1".to_owned() } else { settings.port.to_string() };
     let mut command = Command::new(&settings.program);
-    command.args(["--addr", "127.0.0.1", "--port", &port, "--jetstream", "--store_dir"]).arg(&settings.data);
+    let address = if let Door::Guarded(address, _) = settings.door { address } else { Ipv4Addr::LOCALHOST.into() };
+    command.args(["--addr", &address.to_string(), "--port", &port, "--jetstream", "--store_dir"]).arg(&*settings.data);
     command.arg("--config").arg(settings.data.join(CONFIG_FILE));
     tie_to_parent(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()));
     let mut child = command.spawn().with_context(|| format!("cannot start {}", settings.program.display()))?;
@@ -150,8 +182,8 @@ async fn launch(settings: &NatsSettings) -> anyhow::Result<(Child, u16, Arc<Noti
     let (mut port, mut last_line, frozen) = (None, String::new(), Arc::new(Notify::new()));
     while let Some(line) = log.next_segment().await? {
         last_line = String::from_utf8_lossy(&line).trim_end().to_owned();
-        if let Some((_, listening)) = last_line.split_once("Listening for client connections on 127.0.0.1:") {
-            port = listening.parse().ok();
+        if let Some((_, listening)) = last_line.split_once("Listening for client connections on ") {
+            port = listening.rsplit(':').next().and_then(|port| port.parse().ok());
         } else if let Some(port) = port.filter(|_| last_line.ends_with("Server is ready")) {
             tracing::info!(pid = child.id(), port, "nats-server started");
             let told = frozen.clone();

@@ -9,7 +9,7 @@ use ortyard_shared::manifest::{FileEntry, GRAPH_FILE, GRAPH_FOLDER, Manifest, ST
 use ortyard_shared::model_source::ModelSource;
 use ortyard_shared::{Digest, Name};
 
-use crate::capability::{self, AnyCapability, embed::Pooling};
+use crate::capability::{self, AnyCapability, embed::Pooling, image::options::ImageWishes};
 use crate::onnx::GraphFacts;
 
 /// Where a model's files are on this machine, by their names in its manifest.
@@ -27,9 +27,18 @@ pub struct Wishes {
     pub passage_prefix: Option<String>,
     pub batch_rows: bool,
     pub allow_tf32: bool,
+    pub image: ImageWishes,
 }
 
 impl Wishes {
+    pub(crate) fn check_for_pictures(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.max_tokens.is_none() && !self.batch_rows,
+            "--max-tokens and --batch-rows are not for models that read pictures"
+        );
+        self.check_not_for_embed()
+    }
+
     pub(crate) fn check_not_for_embed(&self) -> anyhow::Result<()> {
         ensure!(
             self.pooling.is_none() && self.query_prefix.is_none() && self.passage_prefix.is_none(),
@@ -84,10 +93,15 @@ impl<'a> Candidate<'a> {
 
     /// The capability and its options. Adds to `paths` the other files that it needs.
     pub fn options(&self, paths: &mut Paths) -> anyhow::Result<(&'static dyn AnyCapability, serde_json::Value)> {
-        let capability = match &self.wishes.capability {
-            Some(wished) => capability::find(wished)?,
-            None => capability::detect(self)?,
-        };
+        let capability = capability::choose(self)?;
+        ensure!(
+            capability.reads_files() || self.wishes.image == ImageWishes::default(),
+            "--scale, --range and the like are for `image` models, and this is one for `{}`",
+            capability.name()
+        );
+        if self.wishes.capability.is_none() && !capability.reads_files() && capability::image::is_possible(self) {
+            tracing::warn!("this model will take tensors; for pictures, add it with --capability image");
+        }
         Ok((capability, capability.describe(self, paths)?))
     }
 }

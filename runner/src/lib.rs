@@ -5,8 +5,10 @@ pub mod capability;
 pub mod describe;
 mod device;
 mod engine;
+mod files;
 mod interrupt;
 pub mod onnx;
+pub mod picture;
 mod session;
 mod trial;
 
@@ -33,8 +35,8 @@ pub fn serve() -> anyhow::Result<()> {
                 let _ = std::fs::write("/proc/self/comm", "ortyard-runner");
                 let manifest: Manifest = serde_json::from_slice(manifest)?;
                 let _span = tracing::debug_span!("load", capability = %manifest.capability).entered();
-                let loaded =
-                    capability::find(&manifest.capability).and_then(|capability| capability.load(&manifest, order));
+                let loaded = capability::find(&manifest.capability, &manifest.options)
+                    .and_then(|capability| capability.load(&manifest, order));
                 loaded.map(|loaded| {
                     engine = Some(loaded.serve);
                     loaded.ready

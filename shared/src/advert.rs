@@ -22,6 +22,9 @@ pub struct Advert {
     /// Bytes of main memory, within the container's limit.
     pub memory_free: u64,
     pub pool: Option<Name>,
+    /// The folders in which jobs may open files.
+    #[serde(default)]
+    pub allowed_paths: Vec<std::path::PathBuf>,
     pub slots: Slots,
     /// The models that have a live runner here.
     pub models: Vec<Name>,

@@ -113,7 +113,7 @@ impl Bucket {
 
     /// Stores `bytes` under a fresh name: writing a name again would remove the old object's
     /// chunks under whoever is reading them.
-    pub async fn put_new(&self, stem: &str, bytes: &[u8]) -> Result<BlobRef, Failure> {
+    pub async fn put_new(&self, stem: &str, bytes: impl AsyncRead + Unpin) -> Result<BlobRef, Failure> {
         debug_assert!(OWN_STEMS.contains(&stem));
         self.put(&format!("{stem}-{}", uuid::Uuid::now_v7().simple()), bytes).await
     }
@@ -156,13 +156,16 @@ impl Bucket {
     }
 
     /// The object, if it still has the hash `sha256`.
-    pub async fn confirm(&self, name: &str, sha256: &str) -> Result<BlobRef, Failure> {
-        self.find(name).await?.filter(|found| found.sha256 == sha256).ok_or_else(|| self.gone(name))
+    pub async fn confirm(&self, name: &str, sha256: Option<&str>) -> Result<BlobRef, Failure> {
+        self.find(name)
+            .await?
+            .filter(|found| sha256.is_none_or(|sha256| found.sha256 == sha256))
+            .ok_or_else(|| self.gone(name))
     }
 
     /// Copies an object to `writer` in constant memory. It must have the hash `sha256`.
     pub async fn copy(&self, name: &str, sha256: &str, writer: &mut (impl AsyncWrite + Unpin)) -> Result<(), Failure> {
-        let found = self.confirm(name, sha256).await?;
+        let found = self.confirm(name, Some(sha256)).await?;
         if found.size == 0 {
             return Ok(());
         }

@@ -13,7 +13,7 @@ use crate::{JobId, Name};
 
 /// The first byte of every bundle. The encoding is not self-describing: raise this with any
 /// change to the types below, to those in them, or to a cache's entries.
-const FORMAT: u8 = 2;
+const FORMAT: u8 = 3;
 
 /// Bundles stop growing at this size, far below the smallest usual message limit.
 pub const BUNDLE_BYTES: usize = 256 << 10;

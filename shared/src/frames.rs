@@ -61,6 +61,16 @@ pub struct LoadOrder {
     pub folder: PathBuf,
     pub slots: usize,
     pub cores: usize,
+    pub paths: PathRules,
+}
+
+/// The files that jobs may open on one worker.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PathRules {
+    /// Absolute, as this machine names them.
+    pub roots: Vec<PathBuf>,
+    /// A folder as jobs name it, and as this machine does.
+    pub maps: Vec<(String, PathBuf)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -69,6 +79,7 @@ pub struct JobOrder {
     /// Lower goes first.
     pub rank: u8,
     pub chunks: bool,
+    pub is_repeat: bool,
     pub content_type: Option<String>,
     pub accept: Option<String>,
 }
@@ -104,8 +115,8 @@ pub enum JobEvent {
     /// The payload is the output.
     Finished {
         outcome: Result<OutputKind, Failure>,
-        /// No part of it failed.
-        is_flawless: bool,
+        /// No part of it failed, and it read no file.
+        may_be_cached: bool,
         /// From the start of the job's first batch.
         run_time: Duration,
         /// The job's share of the batches it was in.

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Timestamp;
+use crate::job::JobSpec;
+use crate::range::Range;
 use crate::{Failure, JobId};
 
 /// In a group's lane, where a job's has its capability. No worker pulls from such a lane.
@@ -32,12 +34,25 @@ pub fn part_id(group: &JobId, number: u32) -> Result<JobId, Failure> {
 
 /// The group that a job was submitted for, if it is a part.
 pub fn group_of(id: &JobId) -> Option<JobId> {
-    id.as_str().rsplit_once(PART_MARK).filter(|(_, number)| number.parse::<u32>().is_ok())?.0.parse().ok()
+    part_of(id).map(|(group, _)| group)
+}
+
+/// With the part's number.
+pub fn part_of(id: &JobId) -> Option<(JobId, u32)> {
+    let (group, number) = id.as_str().rsplit_once(PART_MARK)?;
+    Some((group.parse().ok()?, number.parse().ok()?))
 }
 
 impl Parts {
     pub fn decode(json: &[u8]) -> Result<Self, Failure> {
         serde_json::from_slice(json).map_err(|error| Failure::unavailable("read a group's parts", error))
+    }
+
+    /// From the stored body of any kind of group.
+    pub fn of(group: &JobSpec, body: &[u8]) -> Result<Self, Failure> {
+        let Some(range) = Range::decode(body) else { return Self::decode(body) };
+        let all = PartRange { group: group.id.clone(), first: 1, last: range.frames.0.len() as u32 };
+        Ok(Self { parts: vec![all], since_us: group.admitted_us })
     }
 
     pub fn ids(&self) -> Result<Vec<JobId>, Failure> {

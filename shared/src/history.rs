@@ -33,6 +33,8 @@ pub enum Cause {
     RunnerDied,
     ModelFailed,
     NotLoaded,
+    /// A file of the job was denied, missing or unwritable on that worker.
+    Files,
 }
 
 impl History {

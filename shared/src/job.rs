@@ -39,6 +39,8 @@ pub struct JobSpec {
     pub twin: Option<JobId>,
     #[serde(default)]
     pub is_retry: bool,
+    /// A range starts when this job has ended.
+    pub after: Option<JobId>,
 }
 
 impl JobSpec {

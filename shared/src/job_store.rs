@@ -20,6 +20,7 @@ const FORMAT_HEADER: &str = "Ortyard-Format";
 /// Holds a job's [`JobSpec`], so that the message's body is the caller's input unchanged.
 const SPEC_HEADER: &str = "Ortyard-Job";
 const SUMMARY_HEADER: &str = "Ortyard-Summary";
+const FED_TOKEN: &str = "fed";
 pub const RESULT_TOKEN: &str = "result";
 
 /// A submitted job without its input.
@@ -106,8 +107,17 @@ impl JobStore {
 
     /// The job and its body.
     pub async fn job(&self, id: &JobId) -> Result<Option<(StoredJob, Bytes)>, Failure> {
+        self.job_on(&self.farm.names.any_job(id)).await
+    }
+
+    /// Reads nothing of a job that is not a group.
+    pub async fn group(&self, id: &JobId) -> Result<Option<(StoredJob, Bytes)>, Failure> {
+        self.job_on(&self.farm.names.group(id)).await
+    }
+
+    async fn job_on(&self, subject: &str) -> Result<Option<(StoredJob, Bytes)>, Failure> {
         let names = &self.farm.names;
-        let Some(message) = self.farm.last_message(&names.queue_stream(Way::Submit), &names.any_job(id)).await? else {
+        let Some(message) = self.farm.last_message(&names.queue_stream(Way::Submit), subject).await? else {
             return Ok(None);
         };
         let lane =
@@ -185,6 +195,15 @@ impl JobStore {
 
     pub async fn result(&self, id: &JobId) -> Result<Option<Bytes>, Failure> {
         self.get(id, RESULT_TOKEN).await
+    }
+
+    /// Records that every frame of a range that is to run has its job.
+    pub async fn put_fed(&self, range: &JobId) -> Result<(), Failure> {
+        self.put(format!("{range}.{FED_TOKEN}"), versioned(), Bytes::new()).await.map(drop)
+    }
+
+    pub async fn is_fed(&self, range: &JobId) -> Result<bool, Failure> {
+        self.has_record(range, FED_TOKEN).await
     }
 
     pub async fn put_chunk(&self, id: &JobId, seq: u32, chunk: Bytes) -> Result<Written, Failure> {

@@ -99,6 +99,13 @@ pub struct Lane {
     pub priority: Priority,
     #[serde(flatten)]
     pub placement: Placement,
+    /// Tells apart the queues of groups that share the workers. It is 0 for other jobs.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub turn: u8,
+}
+
+fn is_zero(turn: &u8) -> bool {
+    *turn == 0
 }
 
 impl Lane {
@@ -115,11 +122,13 @@ impl Lane {
         let capability = tokens.next()?.parse().ok()?;
         let model = tokens.next()?.parse().ok()?;
         let digest = tokens.next()?.parse().ok()?;
-        let mut parts = tokens.next()?.splitn(3, '-');
+        let token = tokens.next()?;
+        let (token, turn) = token.split_once('~').unwrap_or((token, "0"));
+        let (mut parts, turn) = (token.splitn(3, '-'), turn.parse().ok()?);
         let priority = parts.next()?.parse().ok()?;
         let flavour = parts.next()?.parse().ok()?;
         let pool = parts.next().map(str::parse).transpose().ok()?;
-        Some(Self { way, capability, model, digest, priority, placement: Placement { flavour, pool } })
+        Some(Self { way, capability, model, digest, priority, placement: Placement { flavour, pool }, turn })
     }
 
     pub fn is_of_groups(&self) -> bool {
@@ -128,9 +137,10 @@ impl Lane {
 
     pub fn token(&self) -> String {
         let Placement { flavour, pool } = &self.placement;
+        let turn = if self.turn == 0 { String::new() } else { format!("~{}", self.turn) };
         match pool {
-            Some(pool) => format!("{}-{flavour}-{pool}", self.priority),
-            None => format!("{}-{flavour}", self.priority),
+            Some(pool) => format!("{}-{flavour}-{pool}{turn}", self.priority),
+            None => format!("{}-{flavour}{turn}", self.priority),
         }
     }
 
@@ -164,9 +174,11 @@ mod tests {
             priority in "high|normal|low",
             flavour in "any|gpu|cpu|cuda12|cuda13",
             pool in proptest::option::of("[a-z0-9_-]{1,12}"),
+            turn in 0..3u8,
         ) {
             let names = Names::new("farm".parse()?);
             let lane = Lane {
+                turn,
                 way: way.parse()?,
                 capability: "embed".parse()?,
                 digest: Digest::of(model.as_bytes()),

@@ -29,6 +29,17 @@ pub const MAX_SLOTS: usize = 1024;
 /// The most that one model can be limited to.
 pub const MAX_MODEL_SLOTS: usize = 16;
 pub const MAX_PARTS: u32 = 1_000_000;
+/// Groups of one model and priority that share the workers evenly. Further ones share a queue.
+pub const MAX_TURNS: u8 = 64;
+pub const MAX_FRAMES: usize = 100_000;
+pub const MAX_FRAME_NUMBER: u32 = 9_999_999;
+pub const MAX_PATH_BYTES: usize = 4096;
+/// Of a picture that is read or written: 16,384 by 8,192.
+pub const MAX_PIXELS: usize = 1 << 27;
+/// Of a picture's file, and of all its channels unpacked.
+pub const MAX_PICTURE_BYTES: u64 = 4096 * MIB as u64;
+/// Objects on their way through one coordinator.
+pub const MAX_TRANSFERS: usize = 256;
 pub const DEFAULT_CACHE_BYTES: u64 = 256 * MIB as u64;
 pub const MAX_LISTED_JOBS: usize = 1000;
 

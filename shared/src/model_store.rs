@@ -127,6 +127,17 @@ impl ModelStore {
         replace: bool,
         on_bytes: impl Fn(u64),
     ) -> anyhow::Result<()> {
+        self.farm.unless_denied(|_| true, self.store(record, manifest, paths, replace, on_bytes)).await
+    }
+
+    async fn store(
+        &self,
+        record: &ModelRecord,
+        manifest: &Manifest,
+        paths: &BTreeMap<String, PathBuf>,
+        replace: bool,
+        on_bytes: impl Fn(u64),
+    ) -> anyhow::Result<()> {
         let bucket = self.bucket().await?;
         if !replace {
             self.check_name_is_free_for(record).await?;
@@ -175,10 +186,13 @@ impl ModelStore {
 
     /// Frees a name. The manifest and files stay for as long as a job refers to them.
     pub async fn remove(&self, name: &Name) -> anyhow::Result<()> {
-        let bucket = self.bucket().await?;
-        self.record(name).await?.ok_or_else(|| unknown_model(name.as_str()))?;
-        bucket.delete(name_key(name)).await.context("cannot remove the model's name")?;
-        self.announce_change().await
+        let remove = async {
+            let bucket = self.bucket().await?;
+            self.record(name).await?.ok_or_else(|| unknown_model(name.as_str()))?;
+            bucket.delete(name_key(name)).await.context("cannot remove the model's name")?;
+            self.announce_change().await
+        };
+        self.farm.unless_denied(|_| true, remove).await
     }
 
     async fn check_name_is_free_for(&self, record: &ModelRecord) -> anyhow::Result<()> {

@@ -3,16 +3,38 @@
 use crate::lane::Way;
 use crate::{Digest, JobId, Name};
 
+const JETSTREAM_API: &str = "$JS.API";
 pub const DEFAULT_PREFIX: &str = "ortyard";
 
 #[derive(Clone, Debug)]
 pub struct Names {
     prefix: Name,
+    jetstream_api: String,
 }
 
 impl Names {
     pub fn new(prefix: Name) -> Self {
-        Self { prefix }
+        Self { prefix, jetstream_api: JETSTREAM_API.to_owned() }
+    }
+
+    pub fn in_domain(self, domain: Option<&str>) -> Self {
+        Self { jetstream_api: domain.map_or(self.jetstream_api, |domain| format!("$JS.{domain}.API")), ..self }
+    }
+
+    pub fn jetstream_api(&self) -> &str {
+        &self.jetstream_api
+    }
+
+    /// A request to JetStream.
+    pub fn api(&self, rest: impl std::fmt::Display) -> String {
+        format!("{}.{rest}", self.jetstream_api)
+    }
+
+    /// A server in the domain maps a request to its plain form before it checks permissions.
+    pub fn api_forms(&self, rest: &str) -> Vec<String> {
+        let mut forms = vec![self.api(rest), format!("{JETSTREAM_API}.{rest}")];
+        forms.dedup();
+        forms
     }
 
     pub fn prefix(&self) -> &Name {
@@ -59,6 +81,10 @@ impl Names {
         format!("{}.{}.{}.>", self.prefix, Way::Submit.token(), crate::group::GROUP_TOKEN)
     }
 
+    pub fn group(&self, id: &JobId) -> String {
+        format!("{}.{}.{}.*.*.*.{id}", self.prefix, Way::Submit.token(), crate::group::GROUP_TOKEN)
+    }
+
     pub fn results_stream(&self) -> String {
         format!("{}-results", self.prefix)
     }
@@ -76,6 +102,15 @@ impl Names {
     /// Where workers report on the `run` jobs that one coordinator admitted.
     pub fn reports(&self, coordinator: &Name) -> String {
         format!("{}.reports.{coordinator}", self.prefix)
+    }
+
+    pub fn transfers(&self, coordinator: &Name) -> String {
+        format!("{}.transfer.{coordinator}.*", self.prefix)
+    }
+
+    /// Nobody can guess it.
+    pub fn new_transfer(&self, coordinator: &Name) -> String {
+        self.transfers(coordinator).replace('*', &uuid::Uuid::new_v4().simple().to_string())
     }
 
     pub fn announcements(&self) -> String {

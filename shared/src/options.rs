@@ -81,7 +81,9 @@ options! {
     input: String = "Ortyard-Input",
     /// Makes the job a group of this many parts, which have been submitted.
 parts: u32 = "Ortyard-Parts",
-heartbeat: Switch = HEARTBEAT_HEADER,
+/// A range starts when this job has ended, and leaves out the frames that failed in it.
+    after_job: JobId = "Ortyard-After-Job",
+    heartbeat: Switch = HEARTBEAT_HEADER,
     content_type: String = "Content-Type",
     accept: String = "Accept",
     traceparent: String = "traceparent",

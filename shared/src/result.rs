@@ -46,6 +46,9 @@ pub struct JobResult {
     pub model: Option<ModelVersion>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub worker: Option<Name>,
+    /// Only of a job that failed there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flavour: Option<Flavour>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -121,4 +124,14 @@ impl JobResult {
     pub fn decode(json: &[u8]) -> Result<Self, Failure> {
         serde_json::from_slice(json).map_err(|error| Failure::unavailable("read a result", error))
     }
+}
+
+/// The reply to `job.input`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StoredInput {
+    /// `group` for a group.
+    pub capability: Name,
+    /// Unless it is not JSON.
+    pub input: Option<Box<RawValue>>,
+    pub input_ref: Option<BlobRef>,
 }

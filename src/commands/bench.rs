@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use clap::{Args, ValueEnum};
-use ortyard_runner::capability::{self, FileForm};
+use ortyard_runner::capability;
 use ortyard_shared::capability::embed::EmbedInput;
 use ortyard_shared::capability::text::LongTexts;
 use ortyard_shared::client::Client;
@@ -116,9 +116,9 @@ impl Bench {
     }
 
     fn bodies(&self, model: &ModelInfo) -> anyhow::Result<Vec<Bytes>> {
-        let capability = capability::find(&model.capability)?;
+        let capability = capability::find(&model.capability, &model.options)?;
         let Some(path) = &self.texts else { return Ok(vec![capability.sample(&model.options)?.into()]) };
-        ensure!(capability.file_form() != FileForm::Bodies, "--texts is for models that read text");
+        ensure!(capability.file_form().is_text(), "--texts is for models that read text");
         let mut bodies = Vec::new();
         for line in lines::lines(read::open(path)?, MAX_TEXT_BYTES) {
             let line = line?;

@@ -6,11 +6,12 @@ use anyhow::Context;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ortyard_runner::capability::{self, FileForm};
-use ortyard_shared::blobs::Bucket;
+use ortyard_runner::picture;
+use ortyard_shared::capability::tensor::SAFETENSORS;
 use ortyard_shared::client::{Client, Finished};
-use ortyard_shared::group::Parts;
-use ortyard_shared::job_store::{JobStore, StoredJob};
-use ortyard_shared::{Failure, JobId};
+use ortyard_shared::group::{GROUP_TOKEN, Parts};
+use ortyard_shared::result::StoredInput;
+use ortyard_shared::{Failure, JobId, Name};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
@@ -39,26 +40,27 @@ fn shape(output: &[u8]) -> Shape<'_> {
 
 /// Waits for jobs that have not finished.
 pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> anyhow::Result<()> {
-    let (mut destination, mut jobs, store) = (Some(flags.open()?), Vec::new(), JobStore::start(client.connection()));
+    let (mut destination, mut jobs) = (Some(flags.open()?), Vec::new());
     for id in ids {
         let now = client.job(id).await?;
         if !now.state.is_final() {
             eprintln!("waiting for {id}, which is {}", now.state);
         }
-        let parts = match outcome(client, &store, id).await? {
+        let parts = match outcome(client, id).await? {
             Ok(output) => Some(output).filter(|output| shape(output).parts.is_some()),
-            Err((_, job, body)) => job.lane.is_of_groups().then_some(body),
+            Err((_, capability, body)) => (capability.as_str() == GROUP_TOKEN).then_some(body),
         };
         jobs.extend(parts.map_or(Ok(vec![id.clone()]), |parts| Parts::decode(&parts)?.ids())?);
     }
     let (mut progress, mut written) = (Progress::new(Some(jobs.len() as u64), flags.path().is_some()), None::<Output>);
-    let fetch = async |id| outcome(client, &store, id).await.map(|outcome| (id, outcome));
+    let fetch = async |id| outcome(client, id).await.map(|outcome| (id, outcome));
     let (mut outputs, mut done) = (stream::iter(&jobs).map(fetch).buffered(IN_FLIGHT), 0);
     while let Some((id, outcome)) = outputs.try_next().await? {
         // A job that failed has its records only in its input.
         let Shape { distance, items, echo, .. } = shape(outcome.as_ref().unwrap_or_else(|(.., input)| input));
         let form = match (&outcome, distance, &items) {
-            (Err((_, job, _)), ..) => capability::find(&job.lane.capability)?.file_form(),
+            (Err((_, capability, _)), ..) => capability::find(capability, &Default::default())?.file_form(),
+            (Ok(output), ..) if picture::Format::of_bytes(output).is_some() => FileForm::Pictures,
             (_, Some(_), _) => FileForm::Vectors,
             (_, None, Some(_)) => FileForm::Labels,
             (_, None, None) => FileForm::Bodies,
@@ -71,9 +73,18 @@ pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> any
                 .context("those jobs are of different kinds of model")?,
         };
         if let Ok(output) = &outcome {
-            let is_json = form != FileForm::Bodies || serde_json::from_slice::<IgnoredAny>(output).is_ok();
-            let mismatch = if is_json { "JSON; name the file .jsonl" } else { "binary; name the file .safetensors" };
-            anyhow::ensure!(is_json != flags.wants_safetensors(), "the output of {id} is {mismatch}");
+            let is_json = form.is_text() || serde_json::from_slice::<IgnoredAny>(output).is_ok();
+            let binary = picture::Format::of_bytes(output).map_or(SAFETENSORS, picture::Format::media_type);
+            let found = Some(binary).filter(|_| !is_json);
+            anyhow::ensure!(
+                found == flags.binary_type(),
+                "the output of {id} is {}",
+                match found {
+                    None => "JSON; name the file .jsonl".to_owned(),
+                    Some(SAFETENSORS) => "binary; name the file .safetensors".to_owned(),
+                    Some(picture) => format!("{picture}; give the file a name to match"),
+                }
+            );
         }
         // A job that did not come from `submit` is known only by its id.
         let file: Arc<str> = id.as_str().into();
@@ -94,17 +105,10 @@ pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> any
     written.context("there is no job")?.finish()?.verdict()
 }
 
-/// A job's output, or else why it has none, with the job and its input.
-async fn outcome(
-    client: &Client,
-    store: &JobStore,
-    id: &JobId,
-) -> anyhow::Result<Result<Bytes, (Failure, StoredJob, Bytes)>> {
+/// A job's output, or else why it has none, with its capability and its input.
+async fn outcome(client: &Client, id: &JobId) -> anyhow::Result<Result<Bytes, (Failure, Name, Bytes)>> {
     let Finished { result, output } = client.fetch_output(client.wait(id).await?).await?;
     let Some(failure) = result.error else { return Ok(Ok(output)) };
-    let (job, mut input) = store.job(id).await?.with_context(|| format!("the job {id} has been removed"))?;
-    if let Some(blob) = &job.spec.blob {
-        input = Bucket::blobs(client.connection()).read(blob).await?;
-    }
-    Ok(Err((failure, job, input)))
+    let StoredInput { capability, input, input_ref } = client.input(id).await?;
+    Ok(Err((failure, capability, client.inline_or_object(input, input_ref.as_ref()).await?)))
 }

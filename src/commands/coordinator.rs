@@ -22,7 +22,7 @@ pub struct CoordinatorFlags {
 pub async fn execute(global: &Global, flags: CoordinatorFlags) -> anyhow::Result<()> {
     let signals = Signals::listen(flags.stop.grace.0)?;
     let settings = CoordinatorSettings {
-        connect: global.connect_settings(),
+        connect: global.connect.settings()?,
         replicas: flags.replicas.map(usize::from),
         http_port: flags.http_port,
         input_check: ortyard_runner::capability::input_check,

@@ -12,6 +12,7 @@ use ortyard_shared::result::{JobResult, State};
 use ortyard_shared::{Code, Failure, JobId, Name};
 
 use super::collect::collect;
+use super::frames;
 use crate::files::write::OutputFlags;
 use crate::flags::{Global, JobFlags};
 use crate::print;
@@ -25,18 +26,21 @@ pub enum Job {
     Get {
         #[command(flatten)]
         ids: Ids,
+        /// For a range: list the frames that have failed, each with its host and error
+        #[arg(long, conflicts_with = "out")]
+        failed: bool,
         #[command(flatten)]
         output: OutputFlags,
     },
     /// Wait for each job, and print its result. Fails if a job did
     Wait(Ids),
-    /// As wait, and tell each change of state on stderr
+    /// As wait, and tell on stderr of each change of state, or of each frame of a range
     Watch(Ids),
     /// List jobs: those without a result first, newest first
     List(Filters),
     /// End each job that has no result yet, and print its state
     Cancel(Ids),
-    /// Submit each finished job again, and print the new ids
+    /// Submit each finished job again, or the frames that failed in a range, and print the new ids
     Retry {
         #[command(flatten)]
         ids: Ids,
@@ -90,7 +94,16 @@ impl Job {
             (id, _) => print::line(format_args!("{} {}", id.as_ref().map_or("", JobId::as_str), result.state)),
         };
         match self {
-            Self::Get { ids, output } if output.is_given() => collect(client, &ids.ids, &output).await,
+            Self::Get { ids, failed: true, .. } => {
+                for id in &ids.ids {
+                    frames::list_failed(global, client, id).await?;
+                }
+                Ok(())
+            }
+            Self::Get { ids, output, .. } if output.is_given() => match &ids.ids[..] {
+                [id] if frames::range_of(client, id).await?.is_some() => frames::collect(client, id, &output).await,
+                ids => collect(client, ids, &output).await,
+            },
             Self::Get { ids, .. } => ids.print_results(client, false, async |id| client.job(id).await).await,
             Self::Wait(ids) => ids.print_results(client, true, async |id| client.wait(id).await).await,
             Self::Watch(ids) => ids.print_results(client, true, async |id| watch(client, id).await).await,
@@ -98,10 +111,7 @@ impl Job {
             Self::Cancel(ids) => ids.change(async |id| client.cancel(id).await, show_state).await,
             Self::Delete(ids) => ids.change(async |id| client.delete(id).await, |_| Ok(())).await,
             Self::Retry { ids, job } => {
-                let show = |receipt: JobResult| match &receipt.id {
-                    Some(id) if !global.json => print::line(id),
-                    _ => print::json(&receipt),
-                };
+                let show = |receipt: JobResult| print::receipt(global, &receipt);
                 ids.change(async |id| client.retry(id, &job.options()).await, show).await
             }
         }
@@ -115,7 +125,11 @@ async fn watch(client: &Client, id: &JobId) -> Result<JobResult, Failure> {
             eprintln!("{id} {state}");
         }
     };
-    client.watch(id, WATCH_STEP, &mut tell).await.inspect(|result| tell(result.state))
+    let result = match frames::range_of(client, id).await? {
+        Some(range) => frames::watch(client, id, &range).await,
+        None => client.watch(id, WATCH_STEP, &mut tell).await,
+    };
+    result.inspect(|result| tell(result.state))
 }
 
 impl Ids {

@@ -1,10 +1,12 @@
 //! A file for each command.
 
+mod access;
 mod bench;
 mod cache;
 mod collect;
 mod coordinator;
 mod doctor;
+mod frames;
 mod job;
 mod model;
 mod orders;
@@ -50,6 +52,10 @@ pub enum Command {
     Coordinator(coordinator::CoordinatorFlags),
     /// Start a worker on any NATS server
     Worker(worker::WorkerCommand),
+    /// Print the line that joins a node, or a user, to the farm of `up --listen` on this machine
+    Credentials(access::CredentialsCommand),
+    /// Print the subjects to grant a role on a NATS server of your own
+    Permissions(access::RoleArgument),
     /// Check this machine, the farm and a model, and change nothing
     Doctor(doctor::Doctor),
     /// Install, list and bundle builds of ONNX Runtime
@@ -76,6 +82,8 @@ impl Command {
         match self {
             Self::Runner => return ortyard_runner::serve(),
             Self::Runtime(runtime) => return runtime.execute(global),
+            Self::Credentials(command) => return command.execute(global),
+            Self::Permissions(role) => return access::permissions(global, role),
             _ => {}
         }
         // One thread: this process only moves bytes, and the cores belong to the runners.
@@ -98,7 +106,9 @@ impl Command {
                 Self::Worker(flags) => worker::execute(global, flags).await,
                 Self::Doctor(doctor) => doctor.execute(global).await,
                 Self::Bench(bench) => bench.execute(global).await,
-                Self::Runner | Self::Runtime(_) => unreachable!("they only block"),
+                Self::Runner | Self::Runtime(_) | Self::Credentials(_) | Self::Permissions(_) => {
+                    unreachable!("they only block")
+                }
             }
         });
         // An interrupted download need not be waited for.

@@ -1,4 +1,6 @@
 use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::time::Instant;
 
@@ -7,16 +9,19 @@ use bytes::Bytes;
 use clap::Args;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use ortyard_runner::capability::{self, FileForm};
+use ortyard_runner::picture;
 use ortyard_shared::capability::embed::VectorEncoding;
-use ortyard_shared::capability::tensor::SAFETENSORS;
+use ortyard_shared::capability::image::PathInput;
 use ortyard_shared::client::Client;
 use ortyard_shared::limits::DEFAULT_GRACE;
 use ortyard_shared::manifest::ModelInfo;
 use ortyard_shared::options::Options;
 use ortyard_shared::{Code, Failure};
 
+use super::frames;
 use super::model::Described;
-use crate::farm::{FarmSettings, with_farm};
+use crate::farm::{FarmSettings, Reach, with_farm};
+use crate::files::frames::{FrameFlags, is_folder};
 use crate::files::inputs::InputFiles;
 use crate::files::jobs::FileJob;
 use crate::files::journal::{self, Journal, Replay};
@@ -42,9 +47,18 @@ pub struct Run {
     #[command(flatten)]
     output: OutputFlags,
     #[command(flatten)]
+    frames: FrameFlags,
+    #[command(flatten)]
     job: JobFlags,
     #[command(flatten)]
     local_model: ModelFlags,
+}
+
+/// Each has where its rows go.
+enum Work<To> {
+    Bytes(Option<Journal>, To),
+    /// Workers open the files. There are no rows if they write pictures.
+    Paths(Vec<PathInput>, Option<To>),
 }
 
 impl Run {
@@ -53,53 +67,98 @@ impl Run {
             self.local || self.local_model == ModelFlags::default(),
             "model options are for --local; give them to `model add`"
         );
+        let (work, signals) = (self.plan()?, Signals::listen(DEFAULT_GRACE)?);
+        if !self.local {
+            let find = async {
+                let client = global.client().await?;
+                let name = self.model.parse().map_err(|failure| {
+                    anyhow::anyhow!("{failure}; for a model that is not in the farm, add --local")
+                })?;
+                Ok((client.model(&name).await?, client))
+            };
+            let (model, client) = signals.unless_stopped(find).await?;
+            return self.carry_out(self.prepare(&model, work)?, &client, &model, &signals).await;
+        }
+        let (mut wishes, mut worker) = (self.local_model.wishes(), self.job.own_worker());
+        if self.makes_pictures() {
+            wishes.capability.get_or_insert("image".parse()?);
+        }
+        if let Work::Paths(jobs, _) = &work {
+            // Its worker has this user's rights, and takes only this user's jobs.
+            let named = jobs.iter().flat_map(|job| job.inputs().chain(&job.out));
+            worker.allow_path = Vec::from_iter(BTreeSet::from_iter(
+                named.filter_map(|path| Path::new(path).ancestors().last().map(PathBuf::from)),
+            ));
+        }
+        let model = signals.unless_stopped(Described::read(&self.model, Some("local".parse()?), wishes)).await?;
+        let (work, scratch) =
+            (self.prepare(&model.info(), work)?, tempfile::Builder::new().prefix("ortyard-").tempdir()?);
+        let settings = FarmSettings {
+            prefix: global.connect.plain().prefix,
+            sources: global.sources(),
+            port: 0,
+            http_port: None,
+            data: scratch.path().join("data"),
+            worker: Some(worker),
+            store: StoreFlags::plain(),
+            reach: Reach::Private,
+        };
+        with_farm(settings, &signals, async |farm| {
+            let model = signals.unless_stopped(model.store(farm.client, false)).await?;
+            self.carry_out(work, farm.client, &model, &signals).await
+        })
+        .await
+    }
+
+    fn makes_pictures(&self) -> bool {
+        self.output.path().is_some_and(|out| picture::Format::of_path(out).is_some() || is_folder(out))
+    }
+
+    /// Fails before anything slow if a file cannot be read or written.
+    fn plan(&mut self) -> anyhow::Result<Work<Destination>> {
+        if self.frames.apply_to(&self.inputs, self.output.path()) {
+            let out = self.output.path().filter(|_| self.makes_pictures());
+            let jobs = self.frames.jobs(
+                &mut self.inputs,
+                out,
+                self.output.overwrite && out.is_some(),
+                self.job.options().after_job.is_some(),
+            )?;
+            return Ok(Work::Paths(jobs, out.is_none().then(|| self.output.open()).transpose()?));
+        }
         self.inputs.resolve()?;
         ensure!(
             !self.output.files().iter().any(|out| self.inputs.contains(out)),
             "the output would replace an input; name another file"
         );
-        let signals = Signals::listen(DEFAULT_GRACE)?;
         let journal = self.output.file().map(Journal::open).transpose()?;
-        let destination = self.output.open()?;
-        if !self.local {
-            let run = async {
-                let client = global.client().await?;
-                let name = self.model.parse().map_err(|failure| {
-                    anyhow::anyhow!("{failure}; for a model that is not in the farm, add --local")
-                })?;
-                let model = client.model(&name).await?;
-                self.run_all(&client, &model, self.prepare(&model, destination)?, journal).await
-            };
-            return signals.unless_stopped(run).await;
-        }
-        let model = signals
-            .unless_stopped(Described::read(&self.model, Some("local".parse()?), self.local_model.wishes()))
-            .await?;
-        let (output, scratch) =
-            (self.prepare(&model.info(), destination)?, tempfile::Builder::new().prefix("ortyard-").tempdir()?);
-        let settings = FarmSettings {
-            prefix: global.prefix.clone(),
-            sources: global.sources(),
-            port: 0,
-            http_port: None,
-            data: scratch.path().join("data"),
-            worker: Some(self.job.own_worker()),
-            store: StoreFlags::plain(),
-            private: true,
-        };
-        with_farm(settings, &signals, async |client, _| {
-            signals
-                .unless_stopped(async {
-                    self.run_all(client, &model.store(client, false).await?, output, journal).await
-                })
-                .await
-        })
-        .await
+        Ok(Work::Bytes(journal, self.output.open()?))
     }
 
-    fn prepare(&self, model: &ModelInfo, destination: Destination) -> anyhow::Result<Output> {
-        let form = capability::find(&model.capability)?.file_form();
-        self.inputs.check_for(form).and_then(|()| destination.of(form))
+    async fn carry_out(
+        &self,
+        work: Work<Output>,
+        client: &Client,
+        model: &ModelInfo,
+        signals: &Signals,
+    ) -> anyhow::Result<()> {
+        match work {
+            Work::Bytes(journal, output) => signals.unless_stopped(self.run_all(client, model, output, journal)).await,
+            Work::Paths(jobs, rows) => {
+                frames::run((client, model, signals), &jobs, self.job.options_pinned_to(model), rows).await
+            }
+        }
+    }
+
+    fn prepare(&self, model: &ModelInfo, work: Work<Destination>) -> anyhow::Result<Work<Output>> {
+        let form = capability::find(&model.capability, &model.options)?.file_form();
+        Ok(match work {
+            Work::Bytes(journal, to) => Work::Bytes(journal, self.inputs.check_for(form).and_then(|()| to.of(form))?),
+            Work::Paths(jobs, to) => {
+                frames::check_takes_paths(model)?;
+                Work::Paths(jobs, to.map(|to| to.of(form)).transpose()?)
+            }
+        })
     }
 
     async fn run_all(
@@ -110,11 +169,11 @@ impl Run {
         journal: Option<Journal>,
     ) -> anyhow::Result<()> {
         let (form, journal, began) = (output.form, journal.map(RefCell::new), Instant::now());
-        let accept = self.output.wants_safetensors().then(|| SAFETENSORS.to_owned());
+        let accept = self.output.binary_type().map(String::from);
         let options = Options { accept, ..self.job.options_pinned_to(model) };
         let slots: usize = client.workers().await?.iter().map(|worker| worker.slots.total).sum();
-        let in_flight = (slots * if form == FileForm::Bodies { BODY_JOBS_A_SLOT } else { TEXT_JOBS_A_SLOT })
-            .clamp(1, MAX_IN_FLIGHT);
+        let in_flight =
+            (slots * if form.is_text() { TEXT_JOBS_A_SLOT } else { BODY_JOBS_A_SLOT }).clamp(1, MAX_IN_FLIGHT);
         let start = |job: anyhow::Result<FileJob>| {
             let FileJob { records, input, position, room, .. } = job?;
             let (body, content_type) =

@@ -45,6 +45,9 @@ pub async fn worker(global: &Global, name: &str) -> anyhow::Result<()> {
             continue;
         }
         print_workers(std::slice::from_ref(&inspection.advert))?;
+        for folder in &inspection.advert.allowed_paths {
+            print::line(format_args!("jobs may open files in {}", print::plain(&folder.to_string_lossy())))?;
+        }
         for RunnerInfo { model, digest, pid, slots, busy_slots } in &inspection.advert.runners {
             print::line(format_args!(
                 "{model} ({}) runs as {pid}, busy in {busy_slots} of {slots} slots",

@@ -1,3 +1,4 @@
+use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -6,6 +7,7 @@ use bytes::Bytes;
 use clap::Args;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use ortyard_runner::capability::{self, FileForm};
+use ortyard_shared::caller::json;
 use ortyard_shared::capability::embed::VectorEncoding;
 use ortyard_shared::client::Client;
 use ortyard_shared::group::part_id;
@@ -16,6 +18,7 @@ use ortyard_shared::{Code, Failure, JobId, Name};
 use serde::Serialize;
 
 use crate::files::Record;
+use crate::files::frames::FrameFlags;
 use crate::files::inputs::InputFiles;
 use crate::files::jobs::FileJob;
 use crate::files::progress::Progress;
@@ -36,6 +39,14 @@ pub struct Submit {
     /// The id of the texts, or of the first job, with ID-2 and so on for later ones. Submitting again then adds nothing
     #[arg(long)]
     id: Option<JobId>,
+    /// Where workers write pictures: a file, a folder or a name with ####
+    #[arg(short, long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Replace the pictures that exist
+    #[arg(long, requires = "out")]
+    overwrite: bool,
+    #[command(flatten)]
+    frames: FrameFlags,
     #[command(flatten)]
     job: JobFlags,
 }
@@ -50,20 +61,46 @@ struct Receipt<'a> {
 
 impl Submit {
     pub async fn execute(mut self, global: &Global) -> anyhow::Result<()> {
+        if self.out.is_some() || self.frames.apply_to(&self.inputs, None) {
+            return self.submit_paths(global).await;
+        }
         self.inputs.resolve()?;
         let client = global.client().await?;
         let model = client.model(&self.model).await?;
-        let form = capability::find(&model.capability)?.file_form();
+        let form = capability::find(&model.capability, &model.options)?.file_form();
         let mut jobs = pin!(self.inputs.jobs(form)?);
         let first = jobs.next().await;
-        let is_corpus =
-            form != FileForm::Bodies && first.as_ref().is_some_and(|job| job.as_ref().is_ok_and(|job| !job.is_last));
+        let is_corpus = form.is_text() && first.as_ref().is_some_and(|job| job.as_ref().is_ok_and(|job| !job.is_last));
         let jobs = stream::iter(first).chain(jobs);
         if is_corpus {
             self.submit_group(global, &client, (&model, form), jobs).await
         } else {
             self.submit_each(global, &client, jobs).await
         }
+    }
+
+    fn id_of(&self, index: usize) -> Result<JobId, Failure> {
+        match (&self.id, index) {
+            (None, _) => Ok(JobId::generate()),
+            (Some(id), 0) => Ok(id.clone()),
+            (Some(id), _) => format!("{id}-{}", index + 1).parse(),
+        }
+    }
+
+    async fn submit_paths(mut self, global: &Global) -> anyhow::Result<()> {
+        let options = self.job.options();
+        let jobs =
+            self.frames.jobs(&mut self.inputs, self.out.as_deref(), self.overwrite, options.after_job.is_some())?;
+        let client = global.client().await?;
+        super::frames::check_takes_paths(&client.model(&self.model).await?)?;
+        let submit = async |(index, job)| {
+            client.submit(&self.model, json(job), &Options { id: Some(self.id_of(index)?), ..options.clone() }).await
+        };
+        let mut receipts = stream::iter(jobs.iter().enumerate()).map(submit).buffered(IN_FLIGHT);
+        while let Some(receipt) = receipts.try_next().await? {
+            print::receipt(global, &receipt)?;
+        }
+        Ok(())
     }
 
     async fn submit_each(
@@ -74,11 +111,7 @@ impl Submit {
     ) -> anyhow::Result<()> {
         let submit = async |(index, job): (usize, anyhow::Result<FileJob>)| {
             let FileJob { records, input, room: _room, .. } = job?;
-            let id = match (&self.id, index) {
-                (None, _) => JobId::generate(),
-                (Some(id), 0) => id.clone(),
-                (Some(id), _) => format!("{id}-{}", index + 1).parse()?,
-            };
+            let id = self.id_of(index)?;
             let (body, content_type) = self.inputs.body(input, None, Some(&records))?;
             let options = Options { id: Some(id.clone()), content_type, ..self.job.options() };
             let receipt = match records.iter().any(|record| record.problem.is_none()) {

@@ -21,7 +21,7 @@ pub struct WorkerCommand {
 
 pub async fn execute(global: &Global, WorkerCommand { flags, stop }: WorkerCommand) -> anyhow::Result<()> {
     let signals = Signals::listen(stop.grace.0)?;
-    let workers = signals.unless_stopped(start(&global.connect_settings(), &flags, &global.sources())).await?;
+    let workers = signals.unless_stopped(start(&global.connect.settings()?, &flags, &global.sources())).await?;
     print::ready(global, "worker")?;
     signals.wait().await;
     drain(workers, &signals).await;
@@ -36,7 +36,7 @@ pub async fn start(connect: &ConnectSettings, flags: &WorkerFlags, sources: &Sou
     choose(&host, &flags.wish()).map_err(anyhow::Error::msg)?;
     Connection::open(connect, "worker").await?.close().await;
     let devices = device::set_up(&home, &host, flags.wish(), sources).await?;
-    let models = flags.model_settings(devices.len());
+    let models = flags.model_settings(devices.len())?;
     try_join_all(devices.into_iter().map(async |device| {
         let settings = WorkerSettings {
             home: home.clone(),

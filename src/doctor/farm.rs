@@ -7,9 +7,9 @@ use indicatif::HumanBytes;
 use ortyard_provision::nats_process::SYNCED_SERVER_NAME;
 use ortyard_shared::advert::Advert;
 use ortyard_shared::client::Client;
-use ortyard_shared::connection::{Connection, MIN_NATS_VERSION};
-use ortyard_shared::lane::Way;
+use ortyard_shared::connection::{ConnectSettings, Connection, Login, MIN_NATS_VERSION};
 use ortyard_shared::limits::{MAX_RUN_QUEUE_BYTES, MIB};
+use ortyard_shared::roles::Role;
 use tokio::time::timeout;
 
 use super::report::Check;
@@ -32,7 +32,11 @@ const AFTER_CONNECTING: [&str; 7] = [
 ];
 
 pub async fn examine(global: &Global) -> (Vec<Check>, Option<Client>) {
-    let connected = timeout(CONNECT_WAIT, Connection::open_any_version(&global.connect_settings(), "doctor")).await;
+    let (settings, mut roles) = (global.connect.settings(), Role::ALL.to_vec());
+    if let Ok(ConnectSettings { login: Some(Login::Issued(issued)), .. }) = &settings {
+        roles = vec![issued.role];
+    }
+    let connected = timeout(CONNECT_WAIT, async { Connection::open_any_version(&settings?, "doctor").await }).await;
     let farm = match connected.unwrap_or_else(|_| Err(anyhow::anyhow!("NATS did not answer within {CONNECT_WAIT:?}"))) {
         Ok(farm) => farm,
         Err(error) => {
@@ -47,7 +51,7 @@ pub async fn examine(global: &Global) -> (Vec<Check>, Option<Client>) {
     let (server, client) = (farm.nats.server_info(), Client::from(farm.clone()));
     let (jetstream, permissions, coordinators, workers) = tokio::join!(
         jetstream(&farm),
-        permissions(&farm),
+        permissions(&farm, &roles),
         count_coordinators(&farm),
         timeout(ANSWER_WAIT, client.workers())
     );
@@ -107,7 +111,7 @@ async fn jetstream(farm: &Connection) -> Check {
             }
         }
         Ok(Err(error)) => Check::fail(id, error.to_string(), "enable JetStream for this account"),
-        Err(_) if farm.denied.borrow().contains("$JS.API.INFO") => Check::skip(id, "this user may not ask"),
+        Err(_) if farm.denied.borrow().contains(&farm.names.api("INFO")) => Check::skip(id, "this user may not ask"),
         Err(_) => Check::fail(
             id,
             "JetStream does not answer",
@@ -116,44 +120,28 @@ async fn jetstream(farm: &Connection) -> Check {
     }
 }
 
-/// Tries a subject of each kind that a role uses. None has an effect: nobody has their names.
-async fn permissions(farm: &Connection) -> Check {
-    let Connection { nats, names, .. } = farm;
-    let (jobs, nobody) = (names.queue_stream(Way::Submit), ortyard_shared::Name::unique("doctor"));
-    let publishes = [
-        ("client", names.request(format_args!("job.get.{nobody}"))),
-        ("worker", format!("$JS.API.CONSUMER.MSG.NEXT.{jobs}.{nobody}")),
-        ("worker", format!("$JS.ACK.{jobs}.{nobody}.1.1.1.1.0")),
-        ("worker", names.reports(&nobody)),
-        ("coordinator", format!("$JS.API.STREAM.INFO.{jobs}")),
-    ];
-    let inbox = nats.new_inbox();
-    let subscribes = [
-        ("client", inbox.clone()),
-        ("worker", names.announcements()),
-        ("coordinator", names.request(format_args!("run.{nobody}"))),
-    ];
-    let mut kept = Vec::new();
-    for (_, subject) in &subscribes {
-        kept.extend(nats.subscribe(subject.clone()).await);
-    }
-    for (_, subject) in &publishes {
-        // A failure to send shows as a lost connection in the other checks.
-        let _ = nats.publish_with_reply(subject.clone(), inbox.clone(), "".into()).await;
+async fn permissions(farm: &Connection, roles: &[Role]) -> Check {
+    let (nobody, mut tried) = (ortyard_shared::Name::unique("doctor"), Vec::new());
+    for role in roles {
+        tried.extend(role.probe(farm, &nobody).await.into_iter().map(|subject| (role, subject)));
     }
     // The server works in order, so by the end of this any refusal is on its way.
     let _ = timeout(ANSWER_WAIT - STRAGGLER_WAIT, farm.round_trip()).await;
     tokio::time::sleep(STRAGGLER_WAIT).await;
     let denied = farm.denied.borrow();
-    let refused: Vec<_> = publishes.iter().chain(&subscribes).filter(|(_, subject)| denied.contains(subject)).collect();
-    let details =
-        refused.iter().map(|(role, subject)| format!("a {role} needs {}", subject.replace(nobody.as_str(), "*")));
+    let refused: Vec<_> = tried.iter().filter(|(_, subject)| denied.contains(subject)).collect();
+    let details = refused
+        .iter()
+        .map(|(role, subject)| format!("the role {role} needs {}", subject.replace(nobody.as_str(), "*")));
     match refused.is_empty() {
-        true => Check::pass("nats.permissions", "no subject tried for a client, a worker or a coordinator was refused"),
+        true => Check::pass(
+            "nats.permissions",
+            format!("nothing was refused of: {}", Vec::from_iter(roles.iter().map(Role::to_string)).join(", ")),
+        ),
         false => Check::warn(
             "nats.permissions",
             "this user cannot take every role",
-            "grant the subjects of the roles that it is for",
+            "grant what `ortyard permissions ROLE` prints for the roles that it is for",
         )
         .details(details),
     }

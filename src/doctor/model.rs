@@ -7,9 +7,9 @@ use ortyard_provision::plan::{Free, Plan, Sizes};
 use ortyard_provision::{Home, NotDownloaded, source};
 use ortyard_runner::capability;
 use ortyard_runner::describe::{Candidate, Paths, Wishes};
-use ortyard_shared::Name;
 use ortyard_shared::client::Client;
 use ortyard_shared::model_store::{ModelStore, unknown_model};
+use ortyard_shared::{Code, Failure, Name};
 use ortyard_worker::device::default_slots;
 
 use super::farm::ANSWER_WAIT;
@@ -136,9 +136,14 @@ pub async fn examine_stored(home: &Home, client: Option<&Client>, name: &Name) -
         }
         Ok((record.digest, manifest))
     };
-    let read = tokio::time::timeout(ANSWER_WAIT, read)
+    let read = tokio::time::timeout(ANSWER_WAIT, client.connection().unless_denied(|_| true, read))
         .await
         .unwrap_or_else(|_| Err(anyhow::anyhow!("NATS did not answer in time")));
+    if read.as_ref().is_err_and(|error| {
+        error.downcast_ref::<Failure>().is_some_and(|failure| failure.code == Code::PermissionDenied)
+    }) {
+        return examined.completed("this user may not read stored models");
+    }
     let stored = examined.step(READABLE, read, "add it with `ortyard model add`", |(digest, _)| {
         format!("every file of {} is in NATS", digest.short())
     });

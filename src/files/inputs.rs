@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use clap::{Args, ValueEnum};
 use ortyard_runner::capability::FileForm;
+use ortyard_runner::picture;
 use ortyard_shared::capability::embed::TextKind;
 use ortyard_shared::capability::text::LongTexts;
 
 use super::has_extension;
 use super::read::{self, Fields};
+use crate::flags::keyword;
 
 /// Read a line at a time, these would give an answer for each row of markup.
 const NOT_TEXT: [&str; 14] =
@@ -18,7 +20,7 @@ const NOT_TEXT: [&str; 14] =
 #[derive(Args, Clone)]
 pub struct InputFiles {
     /// Files or quoted patterns; `-` is stdin. For a model that reads text: .txt, .jsonl, .csv, .tsv or
-    /// .parquet. For another: .json or .safetensors with one job, or .jsonl with one a line
+    /// .parquet. For another: .json or .safetensors with one job, or .jsonl with one a line; or pictures, with #### or %04d for a range
     #[arg(required = true, value_name = "FILE")]
     pub(super) files: Vec<PathBuf>,
     /// How texts are laid out [default: by each file's extension, or lines]
@@ -52,24 +54,27 @@ pub enum Format {
     Parquet,
 }
 
-fn keyword<T: serde::de::DeserializeOwned>(word: &str) -> Result<T, serde_json::Error> {
-    serde_json::from_value(word.to_ascii_lowercase().into())
-}
-
 /// The name that a file has once it is unpacked.
 pub(super) fn unpacked(path: &Path) -> &Path {
     path.file_stem().filter(|_| has_extension(path, &["gz"])).map_or(path, Path::new)
 }
 
 impl InputFiles {
-    /// Expands patterns, and fails before anything slow if a file is missing.
-    pub fn resolve(&mut self) -> anyhow::Result<()> {
+    /// Expands the patterns of a shell, in the names that do not `stand` as they are.
+    pub(super) fn expand(&mut self, stands: impl Fn(&Path) -> bool) -> anyhow::Result<()> {
         for path in std::mem::take(&mut self.files) {
-            match path.to_str().filter(|pattern| pattern.contains(['*', '?', '[']) && !path.exists()) {
+            match path.to_str().filter(|pattern| pattern.contains(['*', '?', '[']) && !path.exists() && !stands(&path))
+            {
                 Some(pattern) => self.files.extend(matches(pattern)?),
                 None => self.files.push(path),
             }
         }
+        Ok(())
+    }
+
+    /// Expands patterns, and fails before anything slow if a file is missing.
+    pub fn resolve(&mut self) -> anyhow::Result<()> {
+        self.expand(|_| false)?;
         // Opening a pipe to try it would use it up.
         let mut not_pipes =
             self.files.iter().filter(|path| path.metadata().ok().is_none_or(|found| found.is_file() || found.is_dir()));
@@ -91,7 +96,7 @@ impl InputFiles {
     }
 
     pub fn check_for(&self, form: FileForm) -> anyhow::Result<()> {
-        if form == FileForm::Bodies {
+        if !form.is_text() {
             let is_plain = self.kind.is_none() && self.long.is_none() && !self.names_fields();
             ensure!(
                 is_plain,
@@ -106,6 +111,9 @@ impl InputFiles {
         ensure!(form == FileForm::Vectors || self.kind.is_none(), "--kind is for `embed` models");
         ensure!(form == FileForm::Vectors || self.long != Some(LongTexts::Windows), "only `embed` models make windows");
         for path in &self.files {
+            if self.format.is_none() && picture::Format::of_path(path).is_some() {
+                bail!("{} is a picture, and this model reads text", path.display());
+            }
             if self.format.is_none() && has_extension(unpacked(path), &NOT_TEXT) {
                 bail!(
                     "{} is not plain text, JSON Lines, CSV or Parquet; save it as one of those, or give --format",

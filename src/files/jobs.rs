@@ -11,6 +11,7 @@ use bytes::Bytes;
 use flate2::read::MultiGzDecoder;
 use futures_util::{Stream, stream};
 use ortyard_runner::capability::FileForm;
+use ortyard_runner::picture;
 use ortyard_shared::blobs::check_size;
 use ortyard_shared::capability::embed::{EmbedInput, VectorEncoding};
 use ortyard_shared::capability::tensor::SAFETENSORS;
@@ -54,7 +55,7 @@ impl InputFiles {
     pub fn jobs(&self, form: FileForm) -> anyhow::Result<impl Stream<Item = anyhow::Result<FileJob>> + use<>> {
         self.check_for(form)?;
         let (jobs, mut read) = mpsc::channel(16);
-        let most = if form == FileForm::Bodies { BODY_BYTES_IN_FLIGHT } else { TEXT_BYTES_IN_FLIGHT };
+        let most = if !form.is_text() { BODY_BYTES_IN_FLIGHT } else { TEXT_BYTES_IN_FLIGHT };
         let reader = Reader {
             inputs: self.clone(),
             jobs,
@@ -123,11 +124,8 @@ impl Reader {
         let mut batch = Batch::default();
         for path in &self.inputs.files {
             let file: Arc<str> = path.to_string_lossy().into();
-            let read = if form == FileForm::Bodies {
-                self.read_bodies(path, &file)
-            } else {
-                self.read_texts(path, &file, &mut batch)
-            };
+            let read =
+                if !form.is_text() { self.read_bodies(path, &file) } else { self.read_texts(path, &file, &mut batch) };
             read.with_context(|| format!("cannot read {file}"))?;
         }
         if !batch.records.is_empty() {
@@ -193,10 +191,14 @@ impl Reader {
                 send(line, text.map(String::into_bytes), None)
             });
         }
-        let (binary, mut body) = (has_extension(super::inputs::unpacked(path), &["safetensors"]), Vec::new());
-        let bytes = if binary { self.open(path)? } else { Box::new(read::decoded(self.open(path)?)) };
+        let (name, mut body) = (super::inputs::unpacked(path), Vec::new());
+        let binary =
+            picture::Format::of_path(name)
+                .map(picture::Format::media_type)
+                .or(has_extension(name, &["safetensors"]).then_some(SAFETENSORS));
+        let bytes = if binary.is_some() { self.open(path)? } else { Box::new(read::decoded(self.open(path)?)) };
         bytes.take(MAX_BLOB_BYTES as u64 + 1).read_to_end(&mut body)?;
-        send(None, check_size("file", body.len() as u64).map(|()| body), binary.then_some(SAFETENSORS))
+        send(None, check_size("file", body.len() as u64).map(|()| body), binary)
     }
 
     fn send_batch(&self, Batch { records, texts, bytes }: Batch, is_last: bool) -> anyhow::Result<()> {

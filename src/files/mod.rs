@@ -1,5 +1,6 @@
 //! Users' files in, and result files out.
 
+pub mod frames;
 pub mod inputs;
 pub mod jobs;
 pub mod journal;

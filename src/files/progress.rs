@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanCount, HumanFloatCount, ProgressBar, ProgressFinish, ProgressStyle};
 
 const REDRAW: Duration = Duration::from_millis(200);
 
 pub struct Progress {
     bar: ProgressBar,
+    unit: &'static str,
     drawn: Instant,
 }
 
@@ -20,9 +21,14 @@ impl Progress {
         let style = ProgressStyle::with_template(template).expect("both templates are valid");
         bar.enable_steady_tick(REDRAW);
         Self {
-            bar: bar.with_style(style).with_message("0 rows").with_finish(ProgressFinish::AndClear),
+            bar: bar.with_style(style).with_message("starting").with_finish(ProgressFinish::AndClear),
+            unit: "rows",
             drawn: Instant::now(),
         }
+    }
+
+    pub fn of(unit: &'static str, total: usize) -> Self {
+        Self { unit, ..Self::new(Some(total as u64), total > 0) }
     }
 
     /// `earlier` of the rows were done by an earlier run, and do not count in the rate.
@@ -37,6 +43,11 @@ impl Progress {
             self.bar.reset_elapsed();
         }
         let rate = (rows - earlier) as f64 / self.bar.elapsed().max(REDRAW).as_secs_f64();
-        self.bar.set_message(format!("{} rows, {}/s", HumanCount(rows as u64), HumanCount(rate as u64)));
+        self.bar.set_message(format!(
+            "{} {}, {}/s",
+            HumanCount(rows as u64),
+            self.unit,
+            HumanFloatCount((rate * 10.0).round() / 10.0)
+        ));
     }
 }

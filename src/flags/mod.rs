@@ -1,76 +1,46 @@
 //! Flags that several commands share.
 
+mod connect;
+mod model;
 mod roles;
-
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use ortyard_provision::install::Sources;
-use ortyard_runner::capability::embed::Pooling;
-use ortyard_runner::describe::Wishes;
+
 use ortyard_shared::client::Client;
-use ortyard_shared::connection::ConnectSettings;
+
 use ortyard_shared::lane::{Flavour, FlavourWish, Priority};
 
 use ortyard_shared::manifest::ModelInfo;
-use ortyard_shared::names::DEFAULT_PREFIX;
-use ortyard_shared::options::{Options, Span, Switch};
-use ortyard_shared::{Digest, Failure, Name};
 
+use ortyard_shared::options::{Options, Span, Switch};
+use ortyard_shared::{Digest, Failure, JobId, Name};
+
+pub use connect::{ConnectFlags, JOIN_VARIABLE, SECRET_VARIABLES, issued_in};
+pub use model::ModelFlags;
 pub use roles::{GraceFlag, StoreFlags, WorkerFlags, slots_up_to};
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
-    /// The NATS server, or several with commas between them
-    #[arg(
-        long,
-        global = true,
-        env = "NATS_URL",
-        hide_env_values = true,
-        default_value = "nats://127.0.0.1:4222",
-        value_name = "URL"
-    )]
-    server: String,
-    /// A NATS credentials file
-    #[arg(long, global = true, env = "NATS_CREDS", value_name = "FILE")]
-    creds: Option<PathBuf>,
-    /// The certificate authority that signed the server's certificate
-    #[arg(long, global = true, env = "NATS_CA", value_name = "FILE")]
-    tls_ca: Option<PathBuf>,
-    /// Replaces _INBOX in reply subjects
-    #[arg(long, global = true, env = "NATS_INBOX_PREFIX", value_name = "SUBJECT")]
-    inbox_prefix: Option<String>,
-    /// Starts the farm's subjects, streams and buckets, so that farms can share a server
-    #[arg(long, global = true, env = "ORTYARD_PREFIX", default_value = DEFAULT_PREFIX, value_name = "NAME")]
-    pub prefix: Name,
     /// The URL of a folder with the archives of ONNX Runtime, CUDA and nats-server, tried first
     #[arg(long, global = true, env = "ORTYARD_MIRROR", hide_env_values = true, value_name = "URL")]
     mirror: Option<String>,
     /// Print JSON
     #[arg(long, global = true, env = "ORTYARD_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
+    #[command(flatten)]
+    pub connect: ConnectFlags,
 }
 
 impl Global {
-    pub fn connect_settings(&self) -> ConnectSettings {
-        ConnectSettings {
-            server: self.server.clone(),
-            prefix: self.prefix.clone(),
-            creds: self.creds.clone(),
-            tls_ca: self.tls_ca.clone(),
-            inbox_prefix: self.inbox_prefix.clone(),
-        }
-    }
-
     pub fn sources(&self) -> Sources {
         Sources { mirror: self.mirror.clone().filter(|url| !url.is_empty()), ..Sources::default() }
     }
 
     pub async fn client(&self) -> anyhow::Result<Client> {
-        Client::connect(&self.connect_settings()).await
+        Client::connect(&self.connect.settings()?).await
     }
 }
 
@@ -79,6 +49,11 @@ pub struct FlavourFlag {
     /// The build of ONNX Runtime: cpu, cuda12 or cuda13 [default: the newest that works here]
     #[arg(long, env = "ORTYARD_FLAVOUR", default_value = "auto", hide_default_value = true, value_parser = flavour)]
     pub flavour: std::option::Option<Flavour>,
+}
+
+/// One of the words that the protocol has for a type, in any case.
+pub fn keyword<T: serde::de::DeserializeOwned>(word: &str) -> Result<T, serde_json::Error> {
+    serde_json::from_value(word.to_ascii_lowercase().into())
 }
 
 fn flavour(word: &str) -> Result<Option<Flavour>, Failure> {
@@ -109,6 +84,9 @@ pub struct JobFlags {
     /// Neither read nor write the cache
     #[arg(long, env = "ORTYARD_JOB_NO_CACHE", value_parser = BoolishValueParser::new())]
     no_cache: bool,
+    /// For a range: start when this job has ended, and leave out the frames that failed in it
+    #[arg(long, value_name = "JOB")]
+    after: Option<JobId>,
 }
 
 impl JobFlags {
@@ -121,6 +99,7 @@ impl JobFlags {
             pool: self.pool.clone(),
             digest: self.digest.clone(),
             cache: self.no_cache.then_some(Switch::Off),
+            after_job: self.after.clone(),
             ..Options::default()
         }
     }
@@ -143,50 +122,5 @@ impl JobFlags {
             exact => worker.pinned.flavour = exact.to_string().parse().ok(),
         }
         worker
-    }
-}
-
-/// These describe one model, so unlike settings they have no environment form.
-#[derive(Args, Default, PartialEq)]
-#[command(next_help_heading = "Model options, where detection is not enough")]
-pub struct ModelFlags {
-    /// The graph, among the source's files [default: onnx/model.onnx, model.onnx, or the only one]
-    #[arg(long)]
-    file: Option<String>,
-    /// embed, rerank, classify or tensor
-    #[arg(long, value_name = "NAME")]
-    capability: Option<Name>,
-    /// embed: mean, cls, max, last, or graph if the graph pools by itself
-    #[arg(long)]
-    pooling: Option<Pooling>,
-    /// The most tokens that the model reads
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<NonZeroUsize>,
-    /// embed: put before each text of the kind query, such as "query: " [default: from the model's files]
-    #[arg(long, value_name = "TEXT")]
-    query_prefix: Option<String>,
-    /// embed: the same for the kind passage
-    #[arg(long, value_name = "TEXT")]
-    passage_prefix: Option<String>,
-    /// tensor: the model's rows are independent, so jobs of one shape may share a run
-    #[arg(long)]
-    batch_rows: bool,
-    /// Let GPUs use TF32, which is faster and less precise
-    #[arg(long)]
-    allow_tf32: bool,
-}
-
-impl ModelFlags {
-    pub fn wishes(&self) -> Wishes {
-        Wishes {
-            file: self.file.clone(),
-            capability: self.capability.clone(),
-            pooling: self.pooling,
-            max_tokens: self.max_tokens.map(NonZeroUsize::get),
-            query_prefix: self.query_prefix.clone(),
-            passage_prefix: self.passage_prefix.clone(),
-            batch_rows: self.batch_rows,
-            allow_tf32: self.allow_tf32,
-        }
     }
 }

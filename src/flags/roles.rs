@@ -1,7 +1,9 @@
 //! The settings of a worker and of a coordinator, which `up` has too.
 
-use std::path::PathBuf;
+use std::env;
+use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser};
@@ -9,6 +11,8 @@ use ortyard_coordinator::{CacheSettings, Retention, RoomSettings};
 use ortyard_provision::choice::Wish;
 use ortyard_shared::Name;
 use ortyard_shared::cache::CacheBackend;
+use ortyard_shared::capability::image::is_absolute;
+use ortyard_shared::frames::PathRules;
 use ortyard_shared::limits::*;
 use ortyard_shared::options::Span;
 use ortyard_worker::ModelSettings;
@@ -44,6 +48,20 @@ pub struct WorkerFlags {
     /// Unload a model that has had no job for this long
     #[arg(long, env = "ORTYARD_UNLOAD_AFTER", value_name = "TIME", default_value_t = Span(DEFAULT_UNLOAD_AFTER))]
     unload_after: Span,
+    /// Let jobs read and write files in this folder; may be repeated [default: none] [env: ORTYARD_ALLOW_PATH, like PATH]
+    #[arg(long, value_name = "FOLDER")]
+    pub allow_path: Vec<PathBuf>,
+    /// Open what jobs name under FROM under TO; may be repeated [env: ORTYARD_PATH_MAP, with ; between]
+    #[arg(long, value_name = "FROM=TO", value_parser = path_map)]
+    path_map: Vec<(String, PathBuf)>,
+}
+
+fn path_map(text: &str) -> anyhow::Result<(String, PathBuf)> {
+    // A drive is a folder too.
+    match text.split_once('=').filter(|(from, _)| !from.is_empty() && is_absolute(&format!("{from}/"))) {
+        Some((from, to)) => Ok((from.to_owned(), std::path::absolute(to)?)),
+        None => anyhow::bail!("write a folder's absolute path in jobs and its path here, such as /show=/mnt/show"),
+    }
 }
 
 fn model_slots(text: &str) -> anyhow::Result<(Name, usize)> {
@@ -63,13 +81,45 @@ impl WorkerFlags {
     }
 
     /// For each of the `workers` in this process, which share its memory.
-    pub fn model_settings(&self, workers: usize) -> ModelSettings {
-        ModelSettings {
+    pub fn model_settings(&self, workers: usize) -> anyhow::Result<ModelSettings> {
+        Ok(ModelSettings {
+            paths: self.path_rules()?,
             memory: self.memory.map(|size| size.as_u64() / workers as u64),
             unload_after: self.unload_after.0,
             preload: self.preload.clone(),
             slots: self.model_slots.iter().cloned().collect(),
+        })
+    }
+
+    /// clap would split a flag's own value as it does a variable's, and so allow a folder that nobody named.
+    fn path_rules(&self) -> anyhow::Result<PathRules> {
+        let (mut roots, mut maps) = (self.allow_path.clone(), self.path_map.clone());
+        if roots.is_empty() {
+            roots = env::split_paths(&env::var_os("ORTYARD_ALLOW_PATH").unwrap_or_default())
+                .filter(|root| root != Path::new(""))
+                .collect();
         }
+        if maps.is_empty() {
+            let given = env::var("ORTYARD_PATH_MAP").unwrap_or_default();
+            maps = given
+                .split(';')
+                .filter(|map| !map.is_empty())
+                .map(path_map)
+                .collect::<Result<_, _>>()
+                .context("ORTYARD_PATH_MAP")?;
+        }
+        let roots: Vec<PathBuf> = roots.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
+        for root in &roots {
+            anyhow::ensure!(
+                root.to_str().is_some(),
+                "the name of {} is not UTF-8, so no job could give it",
+                root.display()
+            );
+            if !root.is_dir() {
+                tracing::warn!(folder = %root.display(), "an allowed folder is not there yet");
+            }
+        }
+        Ok(PathRules { roots, maps })
     }
 }
 

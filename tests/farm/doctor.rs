@@ -151,7 +151,7 @@ async fn an_unfit_server_is_named() {
     assert_statuses(&report, &[("farm.coordinators", "fail"), ("farm.workers", "skip")]);
     assert_eq!(
         check(&report, "nats.permissions")["details"],
-        json!(["a worker needs $JS.ACK.ortyard-jobs.*.1.1.1.1.0"])
+        json!(["the role worker needs $JS.ACK.ortyard-jobs.*.1.1.1.1.0"])
     );
     assert_statuses(&doctor(ortyard().args(["doctor", "--server", &address])).await, &[("nats.reachable", "fail")]);
 }

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use ortyard_provision::nats_process::{NatsProcess, NatsSettings};
+use ortyard_provision::nats_process::{DataFolder, Door, NatsProcess, NatsSettings};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use crate::harness::process::is_running;
@@ -41,8 +41,8 @@ async fn roles_run_apart_with_credentials_and_a_prefix() {
     let settings = NatsSettings {
         program: program.await.unwrap(),
         port: 0,
-        data: folder.path().join("data"),
-        private_token: Some("secret".into()),
+        data: DataFolder::claim(folder.path().join("data")).unwrap(),
+        door: Door::Private("secret".into()),
     };
     let nats = NatsProcess::start(settings).await.unwrap();
     let command = |token: &str, arguments: &[&str]| {

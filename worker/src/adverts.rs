@@ -69,6 +69,7 @@ fn advert(state: &State) -> Advert {
         cards: state.device.card.iter().map(cards::refreshed).collect(),
         memory_free: memory::free_ram(),
         pool: state.pool.clone(),
+        allowed_paths: state.models.paths().roots,
         slots: Slots { active, free: if worker_state == WorkerState::Ready { held.total - active } else { 0 }, ..held },
         models: runners.iter().map(|runner| runner.model.clone()).collect(),
         runners,

@@ -130,6 +130,7 @@ mod tests {
     fn lane(model: &str, priority: Priority) -> Lane {
         let (name, digest) = (model.parse::<ortyard_shared::Name>().unwrap(), Digest::of(model.as_bytes()));
         Lane {
+            turn: 0,
             way: Way::Submit,
             capability: name.clone(),
             model: name,

@@ -25,6 +25,7 @@ use ortyard_shared::Name;
 use ortyard_shared::connection::Connection;
 use ortyard_shared::job_store::JobStore;
 use ortyard_shared::limits::{HEARTBEAT, MAX_BLOB_BYTES};
+use ortyard_shared::roles::Role;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -74,6 +75,13 @@ impl Worker {
     /// Returns once the worker has advertised itself. Call it on the main thread: runners die with
     /// the thread that started them.
     pub async fn start(farm: Connection, settings: WorkerSettings) -> anyhow::Result<Self> {
+        farm.clone().unless_denied(|_| true, Box::pin(Self::start_on(farm, settings))).await
+    }
+
+    async fn start_on(farm: Connection, settings: WorkerSettings) -> anyhow::Result<Self> {
+        // A worker that may not pull would seem ready for ever.
+        Role::Worker.probe(&farm, &Name::unique("probe")).await;
+        farm.round_trip().await?;
         let WorkerSettings { home, device, slots, pool, models } = settings;
         let slots = slots.unwrap_or_else(|| device::default_slots(device.card.as_ref()));
         let host = gethostname::gethostname().to_string_lossy().into_owned();

@@ -227,8 +227,10 @@ impl Puller {
             let max_bytes = Capacity::pull_bytes(state.farm.nats.max_payload());
             let patience =
                 if lingers { format!(r#""expires":{}"#, LINGER.as_nanos()) } else { r#""no_wait":true"#.to_owned() };
-            let subject =
-                format!("$JS.API.CONSUMER.MSG.NEXT.{}.{consumer}", state.farm.names.queue_stream(watched.lane.way));
+            let subject = state
+                .farm
+                .names
+                .api(format!("CONSUMER.MSG.NEXT.{}.{consumer}", state.farm.names.queue_stream(watched.lane.way)));
             let request = format!(r#"{{"batch":{batch},"max_bytes":{max_bytes},{patience}}}"#);
             if let Err(error) =
                 state.farm.nats.publish_with_reply(subject, format!("{inbox}.{pulls_made}"), request.into()).await

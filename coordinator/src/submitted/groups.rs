@@ -1,4 +1,4 @@
-//! Groups. Their parts are ordinary jobs, which the caller submits before the group itself.
+//! Groups. Their parts are ordinary jobs. The caller submits them before the group itself, unless it is a range.
 //!
 //! A group is stored like a job, so it has a deadline and one result, and is listed and removed like
 //! one. No worker pulls it: any coordinator that finds all its parts finished writes its result.
@@ -15,9 +15,11 @@ use ortyard_shared::job_store::{RESULT_TOKEN, StoredJob};
 use ortyard_shared::lane::Way;
 use ortyard_shared::limits::MAX_PARTS;
 use ortyard_shared::options::{Options, Switch};
+use ortyard_shared::range::Range;
 use ortyard_shared::result::{JobResult, State as JobState};
 use ortyard_shared::{Code, Failure, JobId};
 
+use super::ranges;
 use crate::State;
 use crate::scan::{EVERYTHING, Scan, stored_at};
 
@@ -79,9 +81,22 @@ async fn endings(state: &State, parts: &Parts, ids: &[JobId]) -> Result<Option<V
 
 /// Writes the group's result if its parts have all ended.
 pub async fn conclude(state: &State, group: &StoredJob, body: &Bytes) -> Result<(), Failure> {
+    let ended = match Range::decode(body) {
+        Some(range) => ranges::outcome(state, group, &range).await?,
+        None => outcome(state, body).await?,
+    };
+    let Some((output, failure)) = ended else { return Ok(()) };
+    let result =
+        JobResult { attempts: None, ..JobResult::ended(&group.lane, &group.spec, Default::default(), failure) };
+    state.jobs.put_result(group, &result, result.encode_with_output(&output), None).await?;
+    state.sweeper.job_ended();
+    Ok(())
+}
+
+async fn outcome(state: &State, body: &Bytes) -> Result<Option<(Bytes, Option<Failure>)>, Failure> {
     let parts = Parts::decode(body)?;
     let ids = parts.ids()?;
-    let Some(endings) = endings(state, &parts, &ids).await? else { return Ok(()) };
+    let Some(endings) = endings(state, &parts, &ids).await? else { return Ok(None) };
     let failed: Vec<&JobId> =
         ids.iter().zip(endings).filter(|(_, ending)| *ending != JobState::Succeeded).map(|(id, _)| id).collect();
     let failure = failed.first().map(|first| {
@@ -91,28 +106,26 @@ pub async fn conclude(state: &State, group: &StoredJob, body: &Bytes) -> Result<
             format!("{failed} of {all} parts did not succeed, first {first}; `job retry` repeats only those"),
         )
     });
-    let result =
-        JobResult { attempts: None, ..JobResult::ended(&group.lane, &group.spec, Default::default(), failure) };
-    state.jobs.put_result(group, &result, result.encode_with_output(body), None).await?;
-    state.sweeper.job_ended();
-    Ok(())
+    Ok(Some((body.clone(), failure)))
 }
 
-pub async fn has_begun(state: &State, body: &[u8]) -> Result<bool, Failure> {
-    let Parts { parts, .. } = Parts::decode(body)?;
-    state.jobs.has_record(&part_id(&parts[0].group, 1)?, ">").await
+pub async fn has_begun(state: &State, group: &StoredJob, body: &[u8]) -> Result<bool, Failure> {
+    let first = part_id(&Parts::of(&group.spec, body)?.parts[0].group, 1)?;
+    // A range's first frame may have been held back.
+    Ok(state.jobs.has_record(&first, ">").await?
+        || (state.jobs.is_fed(&group.spec.id).await? && !state.jobs.is_stored(&first).await?))
 }
 
 /// The parts that were submitted for this group, and not kept from an earlier one.
-pub fn own_parts(id: &JobId, body: &[u8]) -> Result<Vec<JobId>, Failure> {
-    let mut parts = Parts::decode(body)?;
-    parts.parts.retain(|range| range.group == *id);
+pub fn own_parts(group: &StoredJob, body: &[u8]) -> Result<Vec<JobId>, Failure> {
+    let mut parts = Parts::of(&group.spec, body)?;
+    parts.parts.retain(|range| range.group == group.spec.id);
     parts.ids()
 }
 
 /// The parts of this group that no other stored group has. Only a retry shares any.
-pub async fn unshared_parts(state: &State, id: &JobId, body: &[u8]) -> Result<Vec<JobId>, Failure> {
-    let (names, parts) = (&state.farm.names, Parts::decode(body)?);
+pub async fn unshared_parts(state: &State, group: &StoredJob, body: &[u8]) -> Result<Vec<JobId>, Failure> {
+    let (names, id, parts) = (&state.farm.names, &group.spec.id, Parts::of(&group.spec, body)?);
     let mut others: HashSet<JobId> = parts.parts.iter().map(|range| range.group.clone()).collect();
     let mut groups = Scan::open(&state.farm, &names.queue_stream(Way::Submit), &names.groups(), EVERYTHING).await?;
     while let Some(page) = groups.next_page().await? {
@@ -125,8 +138,8 @@ pub async fn unshared_parts(state: &State, id: &JobId, body: &[u8]) -> Result<Ve
     }
     let mut unshared: HashSet<JobId> = parts.ids()?.into_iter().collect();
     for other in others.iter().filter(|other| *other != id) {
-        if let Some((_, body)) = state.jobs.job(other).await?.filter(|(job, _)| job.lane.is_of_groups()) {
-            Parts::decode(&body)?.ids()?.iter().for_each(|part| _ = unshared.remove(part));
+        if let Some((other, body)) = state.jobs.group(other).await? {
+            Parts::of(&other.spec, &body)?.ids()?.iter().for_each(|part| _ = unshared.remove(part));
         }
     }
     Ok(unshared.into_iter().collect())

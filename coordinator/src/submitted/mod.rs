@@ -2,19 +2,23 @@
 
 mod groups;
 mod list;
+mod ranges;
 mod remove;
 mod submit;
 mod wait;
 
 use bytes::Bytes;
+use ortyard_shared::caller::json;
 use ortyard_shared::failure::quoted;
 use ortyard_shared::job_store::StoredJob;
-use ortyard_shared::result::{self, JobResult};
+use ortyard_shared::result::{self, JobResult, StoredInput};
 use ortyard_shared::{Code, Failure, JobId};
 
 pub use list::list;
+pub use ranges::body_of as range_body;
+pub use ranges::feed::{Feeder, keep_feeding};
 pub use remove::delete;
-pub use submit::{retry, submit};
+pub use submit::{retry, run_range, submit};
 pub use wait::wait;
 
 use crate::State;
@@ -42,6 +46,12 @@ pub async fn get(state: &State, id: &JobId) -> Result<Bytes, Failure> {
     }
 }
 
+pub async fn input(state: &State, id: &JobId) -> Result<Bytes, Failure> {
+    let (StoredJob { lane, spec, .. }, body) = find(state, id).await?;
+    let input = serde_json::from_slice(&body).ok();
+    Ok(json(&StoredInput { capability: lane.capability, input, input_ref: spec.blob }))
+}
+
 /// Ends a group whose parts have ended, and any job that is past its deadline. `body` is read only for a group.
 pub async fn result_by_now(state: &State, job: &StoredJob, body: &Bytes) -> Result<Option<Bytes>, Failure> {
     if job.lane.is_of_groups() && !state.jobs.has_result(&job.spec.id).await? {
@@ -56,7 +66,7 @@ pub async fn result_by_now(state: &State, job: &StoredJob, body: &Bytes) -> Resu
 /// The state of a job that has no result.
 async fn unfinished(state: &State, job: &StoredJob) -> Result<result::State, Failure> {
     let running = match job.lane.is_of_groups() {
-        true => groups::has_begun(state, &find(state, &job.spec.id).await?.1).await?,
+        true => groups::has_begun(state, job, &find(state, &job.spec.id).await?.1).await?,
         false => {
             let attempt = state.jobs.last_attempt(&job.spec.id).await?;
             attempt.is_some_and(|attempt| !attempt.over && state.workers.is_alive(&attempt.worker))
@@ -71,13 +81,17 @@ pub async fn cancel(state: &State, id: &JobId) -> Result<Bytes, Failure> {
     let result = cancel_one(state, &job, &body).await?;
     // Also when the group has its result, so that asking again finishes what a fault cut short.
     if job.lane.is_of_groups() && JobResult::decode(&result)?.state == result::State::Cancelled {
-        let cancel_part = async |part: JobId| match state.jobs.has_result(&part).await? {
-            true => Ok(Bytes::new()),
-            false => cancel_one(state, &find(state, &part).await?.0, &Bytes::new()).await,
-        };
-        groups::for_each_part(groups::own_parts(id, &body)?, cancel_part).await?;
+        cancel_parts(state, groups::own_parts(&job, &body)?).await?;
     }
     Ok(result)
+}
+
+async fn cancel_parts(state: &State, parts: Vec<JobId>) -> Result<(), Failure> {
+    let cancel_part = async |part: JobId| match state.jobs.has_result(&part).await? {
+        true => Ok(Bytes::new()),
+        false => cancel_one(state, &find(state, &part).await?.0, &Bytes::new()).await,
+    };
+    groups::for_each_part(parts, cancel_part).await
 }
 
 async fn cancel_one(state: &State, job: &StoredJob, body: &Bytes) -> Result<Bytes, Failure> {

@@ -13,9 +13,9 @@ use crate::scan::stored_at;
 
 pub async fn delete(state: &State, id: &JobId) -> Result<Bytes, Failure> {
     let result = finished(state, id, "deleted").await?;
-    if let Some((_, body)) = state.jobs.job(id).await?.filter(|(job, _)| job.lane.is_of_groups()) {
+    if let Some((group, body)) = state.jobs.group(id).await? {
         let delete_part = async |part: JobId| delete_one(state, &part, finished(state, &part, "deleted").await?).await;
-        groups::for_each_part(groups::unshared_parts(state, id, &body).await?, delete_part).await?;
+        groups::for_each_part(groups::unshared_parts(state, &group, &body).await?, delete_part).await?;
     }
     delete_one(state, id, result).await
 }

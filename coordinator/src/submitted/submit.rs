@@ -1,18 +1,19 @@
 //! `submit` and `job.retry`
 
 use bytes::Bytes;
-use ortyard_shared::caller::json;
+use ortyard_shared::caller::{Caller, json};
 use ortyard_shared::create_once::Written;
 use ortyard_shared::failure::quoted;
 use ortyard_shared::job::{Job, JobSpec};
 use ortyard_shared::job_store::StoredJob;
 use ortyard_shared::lane::Way;
 use ortyard_shared::options::{Options, Span, Switch};
+use ortyard_shared::range::Range;
 use ortyard_shared::result::{self, JobResult};
 use ortyard_shared::{Code, Digest, Failure, JobId};
 
 use super::remove::remove_records;
-use super::{find, finished, get, groups};
+use super::{find, finished, get, groups, ranges, wait};
 use crate::State;
 use crate::admission::{Admitted, admit};
 use crate::cache::Found;
@@ -39,6 +40,17 @@ async fn accept(state: &State, model: &str, options: Options, body: Bytes, is_re
     };
     let job_state = store(state, &admitted, asked).await?;
     Ok(JobResult::state(admitted.job.spec.id, job_state).encode())
+}
+
+/// `run` of a range, which is stored like a submitted one.
+pub async fn run_range(
+    state: &State,
+    caller: &Caller<'_>,
+    range: Admitted,
+    options: &Options,
+) -> Result<Bytes, Failure> {
+    store(state, &range, Asked { id_may_be_used: false, exact_version: false }).await?;
+    wait(state, caller, &range.job.spec.id, options).await
 }
 
 #[derive(Clone, Copy)]
@@ -84,6 +96,9 @@ async fn store(
                     answer_from_cache(state, admitted, sequence).await;
                 }
                 state.lanes.announce(&open);
+                if lane.is_of_groups() {
+                    state.feeder.want(id);
+                }
                 if written != Written::AlreadyThere {
                     return Ok(result::State::Queued);
                 }
@@ -125,9 +140,23 @@ pub async fn retry(state: &State, id: &JobId, mut given: Options) -> Result<Byte
         return Err(Failure::new(Code::IdConflict, "a retry is a new job; give it another Ortyard-Id, or none"));
     }
     let (job, mut body) = find(state, id).await?;
+    given.parts = None;
     if job.lane.is_of_groups() {
-        body = groups::redo(state, &job, &body, &given.id.get_or_insert_with(JobId::generate).clone(), &given).await?;
-        (given.digest, given.superseded) = (Some(job.lane.digest.clone()), Some(Switch::On));
+        if let Some(range) = Range::decode(&body) {
+            body = ranges::redo(state, &job, range).await?;
+            if let Some(after) = &job.spec.after
+                && given.after_job.is_none()
+                && state.jobs.is_stored(after).await?
+            {
+                given.after_job = Some(after.clone());
+            }
+        } else {
+            body =
+                groups::redo(state, &job, &body, &given.id.get_or_insert_with(JobId::generate).clone(), &given).await?;
+            // It is a group by having parts, however many its body lists.
+            (given.parts, given.digest) = (Some(0), None);
+        }
+        (given.digest, given.superseded) = (given.digest.or(Some(job.lane.digest.clone())), Some(Switch::On));
     }
     resubmit(state, job, body, given).await
 }
@@ -140,8 +169,6 @@ pub async fn resubmit(
 ) -> Result<Bytes, Failure> {
     let switched_off = |is_off: bool| is_off.then_some(Switch::Off);
     let options = Options {
-        // It is a group by having parts, however many its body lists.
-        parts: lane.is_of_groups().then_some(0),
         stream: given.stream.or(switched_off(!spec.chunks)),
         cache: given.cache.or(switched_off(spec.cache_key.is_none())),
         priority: given.priority.or(Some(lane.priority)),
@@ -155,7 +182,7 @@ pub async fn resubmit(
         ..given
     };
     if let Some(blob) = &spec.blob {
-        state.blobs().confirm(&blob.name, &blob.sha256).await?;
+        state.blobs().confirm(&blob.name, Some(&blob.sha256)).await?;
     }
     accept(state, lane.model.as_str(), options, body, true).await
 }

@@ -6,11 +6,14 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use ortyard_shared::caller::Caller;
 use ortyard_shared::job_store::JobStore;
+use ortyard_shared::limits::HEARTBEAT;
 use ortyard_shared::options::{Options, Switch};
+use ortyard_shared::range::Range;
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Failure, JobId};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
+use super::ranges::follow::follow;
 use super::{find, get, result_by_now};
 use crate::State;
 use crate::runs::stopping;
@@ -24,9 +27,29 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 pub async fn wait(state: &State, caller: &Caller<'_>, id: &JobId, options: &Options) -> Result<Bytes, Failure> {
+    let heartbeats = async {
+        loop {
+            sleep(HEARTBEAT).await;
+            caller.heartbeat().await;
+        }
+    };
+    tokio::select! {
+    biased;
+    result = until_ended(state, caller, id, options) => result,
+    never = heartbeats, if options.heartbeat == Some(Switch::On) => never,
+    }
+}
+
+async fn until_ended(state: &State, caller: &Caller<'_>, id: &JobId, options: &Options) -> Result<Bytes, Failure> {
     let began = Instant::now();
     let give_up = began + options.wait.map_or(LONGEST_WAIT, |span| span.0);
     let mut sent_chunks = (options.stream == Some(Switch::On)).then(|| options.after.unwrap_or(0));
+    if let Some(after) = sent_chunks
+        && let Some((job, body)) = state.jobs.group(id).await?
+        && let Some(range) = Range::decode(&body)
+    {
+        return Box::pin(follow(state, caller, (&job, &body, &range), after, give_up)).await;
+    }
     // Subscribing before reading leaves no gap for the result to fall in.
     let mut news = state.jobs.watch(id, ">").await?;
     let (mut result, mut job, mut next_look) = (state.jobs.result(id).await?, None, began + FIRST_LOOK);
@@ -59,7 +82,9 @@ pub async fn wait(state: &State, caller: &Caller<'_>, id: &JobId, options: &Opti
         // Only a group's body is needed, and another's may be large.
         None => job.insert(find(state, id).await.map(|(job, body)| if job.lane.is_of_groups() { (job, body) } else { (job, Bytes::new()) })?),
         };
-                        let pause = (began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE).min(job.spec.time_left());
+                        // Nobody announces that the last part of a group has ended.
+                let shortest = if job.lane.is_of_groups() { FIRST_LOOK } else { SHORTEST_PAUSE };
+                let pause = (began.elapsed() / 4).clamp(shortest, LONGEST_PAUSE).min(job.spec.time_left());
                         next_look = Instant::now() + pause.max(FIRST_LOOK);
                         match result_by_now(state, job, body).await {
         // While NATS restarts, the caller is better served by more waiting than by an error.

@@ -1,12 +1,13 @@
 //! The capabilities. A new one is a module here, its wire types in `ortyard-shared`, and a line in [`ALL`].
 
 pub mod embed;
+pub mod image;
+mod preprocessor;
 mod scoring;
 mod tensor;
 mod text;
 
 use std::marker::PhantomData;
-use std::path::Path;
 
 use ortyard_shared::capability::{Input, InputCheck};
 use ortyard_shared::frames::{LoadOrder, Ready};
@@ -25,7 +26,9 @@ use crate::session::Session;
 const ALL: &[&dyn AnyCapability] = &[
     &Registered::<embed::Embedder>(PhantomData),
     &Registered::<scoring::rerank::Reranker>(PhantomData),
+    &Registered::<scoring::pictures::PictureClassifier>(PhantomData),
     &Registered::<scoring::classify::Classifier>(PhantomData),
+    &Registered::<image::ImageModel>(PhantomData),
     &Registered::<tensor::TensorModel>(PhantomData),
 ];
 
@@ -38,6 +41,14 @@ pub enum FileForm {
     Labels,
     /// A file, or a line of a `.jsonl` file, is the body of one job.
     Bodies,
+    /// As for bodies, and the output is a picture.
+    Pictures,
+}
+
+impl FileForm {
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Vectors | Self::Labels)
+    }
 }
 
 trait Capability: Model {
@@ -47,6 +58,11 @@ trait Capability: Model {
     const DIVISIBLE: bool = false;
     /// Stored in the manifest, and so part of the model's digest.
     type Options: Serialize + DeserializeOwned + Send + Sync + 'static;
+
+    /// Whether a manifest of its name is its own, where two share a name.
+    fn owns(_options: &serde_json::Value) -> bool {
+        true
+    }
 
     fn recognises(candidate: &Candidate<'_>) -> anyhow::Result<bool>;
     /// Works out the options, and adds to `paths` what the model needs besides its graph.
@@ -59,7 +75,7 @@ trait Capability: Model {
     fn check(options: &Self::Options, input: Input<'_>) -> Result<(), Failure>;
     /// A small input for load tests.
     fn sample(options: &Self::Options) -> Vec<u8>;
-    fn load(options: Self::Options, folder: &Path, session: Session) -> Result<Self, Failure>;
+    fn load(options: Self::Options, order: &LoadOrder, session: Session) -> Result<Self, Failure>;
 }
 
 pub struct Loaded {
@@ -72,6 +88,8 @@ pub struct Loaded {
 pub trait AnyCapability {
     fn name(&self) -> &'static str;
     fn file_form(&self) -> FileForm;
+    fn reads_files(&self) -> bool;
+    fn owns(&self, options: &serde_json::Value) -> bool;
     fn recognises(&self, candidate: &Candidate<'_>) -> anyhow::Result<bool>;
     fn describe(&self, candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<serde_json::Value>;
     fn check_files(&self, options: &serde_json::Value, paths: &Paths) -> anyhow::Result<()>;
@@ -91,6 +109,14 @@ impl<C: Capability> AnyCapability for Registered<C> {
         C::FILE_FORM
     }
 
+    fn reads_files(&self) -> bool {
+        C::READS_FILES
+    }
+
+    fn owns(&self, options: &serde_json::Value) -> bool {
+        C::owns(options)
+    }
+
     fn recognises(&self, candidate: &Candidate<'_>) -> anyhow::Result<bool> {
         C::recognises(candidate)
     }
@@ -105,7 +131,7 @@ impl<C: Capability> AnyCapability for Registered<C> {
 
     fn input_check(&self, manifest: &Manifest) -> Result<InputCheck, Failure> {
         let options: C::Options = manifest.options()?;
-        Ok(Box::new(move |input| C::check(&options, input)))
+        Ok(InputCheck { check: Box::new(move |input| C::check(&options, input)), takes_paths: C::READS_FILES })
     }
 
     fn sample(&self, options: &serde_json::Value) -> anyhow::Result<Vec<u8>> {
@@ -114,7 +140,7 @@ impl<C: Capability> AnyCapability for Registered<C> {
 
     fn load(&self, manifest: &Manifest, order: &LoadOrder) -> Result<Loaded, Failure> {
         let session = Session::load(order, manifest.allow_tf32)?;
-        let (runs_on_cpu, model) = (session.runs_on_cpu, C::load(manifest.options()?, &order.folder, session)?);
+        let (runs_on_cpu, model) = (session.runs_on_cpu, C::load(manifest.options()?, order, session)?);
         let (batches, slots) = (Batches::warm_up(&model, !runs_on_cpu)?, order.slots);
         // Read here and not kept in the manifest, so that it is known of a model whenever it was added.
         let is_random = GraphFacts::read(&order.folder.join(GRAPH_FILE)).map_or(true, |graph| graph.is_random);
@@ -128,23 +154,33 @@ impl<C: Capability> AnyCapability for Registered<C> {
     }
 }
 
-pub fn find(name: &Name) -> Result<&'static dyn AnyCapability, Failure> {
-    ALL.iter().copied().find(|capability| capability.name() == name.as_str()).ok_or_else(|| {
-        let known: Vec<&str> = ALL.iter().map(|capability| capability.name()).collect();
-        Failure::invalid(format!("this version of ortyard has no capability `{name}`; it has {}", known.join(", ")))
-    })
+pub fn find(name: &Name, options: &serde_json::Value) -> Result<&'static dyn AnyCapability, Failure> {
+    ALL.iter().copied().find(|capability| capability.name() == name.as_str() && capability.owns(options)).ok_or_else(
+        || {
+            let mut known: Vec<&str> = ALL.iter().map(|capability| capability.name()).collect();
+            known.dedup();
+            Failure::invalid(format!("this version of ortyard has no capability `{name}`; it has {}", known.join(", ")))
+        },
+    )
 }
 
-pub(crate) fn detect(candidate: &Candidate<'_>) -> anyhow::Result<&'static dyn AnyCapability> {
-    for capability in ALL {
+/// One that is wished for is taken even if it does not recognise the model, so that it says what it lacks.
+pub(crate) fn choose(candidate: &Candidate<'_>) -> anyhow::Result<&'static dyn AnyCapability> {
+    let wished = candidate.wishes.capability.as_ref();
+    let mut possible: Vec<_> =
+        ALL.iter().filter(|capability| wished.is_none_or(|name| capability.name() == name.as_str())).collect();
+    let Some(last) = possible.pop() else {
+        return Ok(find(wished.expect("there are capabilities"), &serde_json::Value::Null)?);
+    };
+    for capability in possible {
         if capability.recognises(candidate)? {
             return Ok(*capability);
         }
     }
-    anyhow::bail!("no capability fits this model")
+    Ok(*last)
 }
 
 /// What a coordinator is given, so that it need know no capability.
 pub fn input_check(manifest: &Manifest) -> Result<InputCheck, Failure> {
-    find(&manifest.capability)?.input_check(manifest)
+    find(&manifest.capability, &manifest.options)?.input_check(manifest)
 }

@@ -23,7 +23,7 @@ pub use model::{Model, Outcome, Part};
 
 pub use pool::{Budget, Size};
 use progress::Progress;
-use queue::{Queue, SPLIT_BYTES, Waiting};
+use queue::{Queue, Waiting, is_large};
 
 use crate::interrupt::Interrupt;
 
@@ -122,7 +122,7 @@ impl<M: Model> Engine<M> {
                 }
                 // Reading a large input takes long enough to be the start of its job, which could
                 // otherwise be withdrawn each time it had been read.
-                Some((job, input)) if input.len() > SPLIT_BYTES => {
+                Some((job, input)) if is_large::<M>(input.len()) => {
                     self.start(&mut queue, job.ticket);
                     self.leave(queue);
                     self.outbox.flush();
@@ -187,8 +187,12 @@ impl<M: Model> Engine<M> {
         let mut split = Vec::with_capacity(jobs.len());
         for (order, body) in jobs {
             let began = Instant::now();
-            let input =
-                Input { body: &body, content_type: order.content_type.as_deref(), accept: order.accept.as_deref() };
+            let input = Input {
+                body: &body,
+                content_type: order.content_type.as_deref(),
+                accept: order.accept.as_deref(),
+                is_repeat: order.is_repeat,
+            };
             let (request, parts) = match self.model.split(input) {
                 Ok(split) => split,
                 Err(failure) => {
@@ -227,6 +231,7 @@ impl<M: Model> Engine<M> {
         }
         let mut queue = self.queue();
         for (rank, job, pieces) in split {
+            queue.read_files.extend(M::READS_FILES.then(|| Arc::downgrade(&job)));
             let waiting = |(size, index, piece)| (size, Waiting { job: job.clone(), index, size, piece });
             queue.pieces.add(rank, pieces.into_iter().map(waiting));
         }

@@ -8,6 +8,9 @@ use super::pool::{Budget, Size};
 
 /// A job is cut into pieces, pieces of any jobs run together, and their answers make the output.
 pub trait Model: Sized + Send + Sync + 'static {
+    /// However small its input, a job may take long to split.
+    const READS_FILES: bool = false;
+
     /// What the output of a job depends on besides its answers.
     type Request: Send;
     type Piece: Send;
@@ -27,6 +30,11 @@ pub trait Model: Sized + Send + Sync + 'static {
     /// Whether this answer fails its part alone. A job with such a part is not cached.
     fn is_failure(_answer: &Self::Answer) -> bool {
         false
+    }
+
+    /// Not if it names a file, which may change.
+    fn may_be_cached(_request: &Self::Request) -> bool {
+        true
     }
 
     /// For each chunk of a job, how many of its parts must be answered.

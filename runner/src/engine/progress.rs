@@ -62,11 +62,11 @@ impl<M: Model> Progress<M> {
             outbox.send(&FromRunner::Job(self.ticket, JobEvent::Chunk(job.chunked as u32)), &chunk);
         }
         if done == parts {
-            let is_flawless =
-                job.leading.iter().all(|answer| answer.as_ref().is_ok_and(|answer| !M::is_failure(answer)));
+            let may_be_cached = M::may_be_cached(&job.request)
+                && job.leading.iter().all(|answer| answer.as_ref().is_ok_and(|answer| !M::is_failure(answer)));
             let output = model.output(&job.request, std::mem::take(&mut job.leading));
             let run_time = self.started.get().map(Instant::elapsed).unwrap_or_default();
-            finish(outbox, self.ticket, output, is_flawless, run_time, job.slot_time);
+            finish(outbox, self.ticket, output, may_be_cached, run_time, job.slot_time);
         }
     }
 }
@@ -75,7 +75,7 @@ pub fn finish(
     outbox: &Outbox,
     ticket: Ticket,
     output: Result<(OutputKind, Vec<u8>), Failure>,
-    is_flawless: bool,
+    may_be_cached: bool,
     run_time: Duration,
     slot_time: Duration,
 ) {
@@ -84,5 +84,5 @@ pub fn finish(
         Ok((kind, payload)) => (Ok(kind), payload),
         Err(failure) => (Err(failure), Vec::new()),
     };
-    outbox.send(&FromRunner::Job(ticket, JobEvent::Finished { outcome, is_flawless, run_time, slot_time }), &payload);
+    outbox.send(&FromRunner::Job(ticket, JobEvent::Finished { outcome, may_be_cached, run_time, slot_time }), &payload);
 }

@@ -1,7 +1,7 @@
 //! What a runner's slots share: the waiting work, and what each slot is doing.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use ortyard_shared::frames::{JobOrder, Ticket};
@@ -14,7 +14,11 @@ use super::progress::Progress;
 use crate::interrupt::Interrupt;
 
 /// How much input a slot reads at one go before it looks at the queue again.
-pub const SPLIT_BYTES: usize = 64 << 10;
+const SPLIT_BYTES: usize = 64 << 10;
+
+pub fn is_large<M: Model>(input_bytes: usize) -> bool {
+    M::READS_FILES || input_bytes > SPLIT_BYTES
+}
 
 pub struct Queue<M: Model> {
     /// By rank, and then in order of arrival.
@@ -24,6 +28,8 @@ pub struct Queue<M: Model> {
     pub unstarted: HashSet<Ticket>,
     /// Started jobs that nobody waits for.
     pub cancelled: HashSet<Ticket>,
+    /// The jobs whose files are in memory.
+    pub read_files: Vec<Weak<Progress<M>>>,
     slots: Vec<Slot>,
     /// How many slots are busy with work of each rank.
     busy: [usize; RANKS],
@@ -54,6 +60,7 @@ impl<M: Model> Queue<M> {
             pieces: Pool::default(),
             unstarted: HashSet::new(),
             cancelled: HashSet::new(),
+            read_files: Vec::new(),
             slots: interrupts.iter().map(slot).collect(),
             busy: [0; RANKS],
             width,
@@ -134,10 +141,17 @@ impl<M: Model> Queue<M> {
     /// are read before any of their rank is run, so that batches have the most to choose from.
     pub fn take_unread(&mut self) -> Vec<(JobOrder, Bytes)> {
         let (mut jobs, mut bytes, mut worst) = (Vec::new(), 0, self.pieces.best_rank().unwrap_or(u8::MAX));
+        // After many quick jobs a worker may send many large frames, which must not all be in memory.
+        self.read_files.retain(|job| job.strong_count() > 0);
+        if self.read_files.len() >= self.width
+            && self.unread.first_key_value().is_some_and(|((rank, _), _)| *rank == worst)
+        {
+            return jobs;
+        }
         while let Some(next) = self.unread.first_entry() {
             let (job, input) = next.get();
             bytes += input.len();
-            if job.rank > worst || (bytes > SPLIT_BYTES && !jobs.is_empty()) {
+            if job.rank > worst || (is_large::<M>(bytes) && !jobs.is_empty()) {
                 break;
             }
             worst = job.rank;

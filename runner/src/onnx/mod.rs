@@ -1,9 +1,10 @@
 //! What an ONNX file says of itself, read without ONNX Runtime and without touching the weights.
 
 pub mod proto;
+pub mod reach;
 mod rows;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -40,6 +41,10 @@ pub struct GraphFacts {
     pub is_random: bool,
     /// Each row of each output provably depends only on the same row of the inputs.
     pub independent_rows: bool,
+    /// By the names of the outputs for which it is known.
+    pub reach: HashMap<String, reach::Reach>,
+    /// With its keys in lower case.
+    pub metadata: HashMap<String, String>,
 }
 
 impl GraphFacts {
@@ -60,6 +65,12 @@ impl GraphFacts {
         Ok(Self {
             independent_rows: rows::are_independent(graph, &signature),
             signature,
+            reach: reach::of_outputs(graph),
+            metadata: model
+                .metadata_props
+                .iter()
+                .map(|entry| (entry.key.to_lowercase(), entry.value.clone()))
+                .collect(),
             external_files: survey.external_files,
             shares_scales: survey.shares_scales,
             is_random: survey.is_random,

@@ -1,6 +1,7 @@
 //! The input and output types of each capability, and the one thing a coordinator needs of any.
 
 pub mod embed;
+pub mod image;
 pub mod scoring;
 pub mod tensor;
 mod tensor_json;
@@ -19,26 +20,39 @@ pub struct Input<'a> {
     pub content_type: Option<&'a str>,
     /// The format that the caller wants back.
     pub accept: Option<&'a str>,
+    /// The job may have run before, and left files behind.
+    pub is_repeat: bool,
 }
 
 impl<'a> Input<'a> {
     pub fn json(body: &'a [u8]) -> Self {
-        Self { body, content_type: None, accept: None }
+        Self { body, content_type: None, accept: None, is_repeat: false }
+    }
+
+    /// The body without any byte order mark, if it starts as a JSON object does.
+    fn json_object(&self) -> Option<&'a [u8]> {
+        let body = self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(self.body);
+        body.trim_ascii_start().starts_with(b"{").then_some(body)
     }
 
     /// Parses the body as JSON. `expected` shows the caller what would have been right.
     pub fn parse_json<T: Deserialize<'a>>(&self, expected: &str) -> Result<T, Failure> {
-        let body = self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(self.body);
         // serde would also read a list as the fields in order, and mislead with its error.
-        if body.trim_ascii_start().first() != Some(&b'{') {
-            return Err(Failure::invalid(format!("expected {expected}: the body is not a JSON object")));
-        }
+        let body = self
+            .json_object()
+            .ok_or_else(|| Failure::invalid(format!("expected {expected}: the body is not a JSON object")))?;
         serde_json::from_slice(body).map_err(|error| Failure::invalid(format!("expected {expected}: {error}")))
     }
 }
 
-/// Refuses inputs that one model cannot take, without loading it.
-pub type InputCheck = Box<dyn Fn(Input<'_>) -> Result<(), Failure> + Send + Sync>;
+type Check = dyn Fn(Input<'_>) -> Result<(), Failure> + Send + Sync;
+
+/// What a coordinator knows of one model's inputs, without loading it.
+pub struct InputCheck {
+    pub check: Box<Check>,
+    /// Its jobs may be an [`image::PathInput`], and so a range.
+    pub takes_paths: bool,
+}
 
 /// How a coordinator gets the check for a model of any capability.
 pub type InputCheckFactory = fn(&Manifest) -> Result<InputCheck, Failure>;

@@ -13,9 +13,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use clap::Args;
 use ortyard_runner::capability::FileForm;
+use ortyard_runner::picture;
 use ortyard_shared::Failure;
 use ortyard_shared::capability::embed::{Floats, Window};
 use ortyard_shared::capability::scoring::Label;
+use ortyard_shared::capability::tensor::SAFETENSORS;
 use ortyard_shared::capability::text::Items;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -30,12 +32,12 @@ type Sink = BufWriter<Box<dyn Write + Send>>;
 
 #[derive(Args)]
 pub struct OutputFlags {
-    /// .jsonl, .parquet, .npy for embed, or .safetensors for one tensor job [default: JSON Lines on stdout]
+    /// .jsonl, .parquet, .npy for embed, .safetensors for one tensor job, or for pictures a file, a folder or a name with #### [default: JSON Lines on stdout]
     #[arg(short, long, value_name = "FILE")]
     out: Option<PathBuf>,
     /// Replace the output file if it exists
     #[arg(long)]
-    overwrite: bool,
+    pub overwrite: bool,
 }
 
 /// What a text was given.
@@ -65,7 +67,8 @@ enum Writer {
     Jsonl(Sink),
     Npy(Box<npy::Matrix>),
     Parquet(Box<parquet::Table>),
-    Safetensors(Sink),
+    /// The output of one job, as it came.
+    Binary(Sink),
 }
 
 /// Opened before any work, so that a name that cannot be written is told of at once.
@@ -110,8 +113,12 @@ impl OutputFlags {
         self.file().map(PathBuf::from).into_iter().chain(beside).collect()
     }
 
-    pub fn wants_safetensors(&self) -> bool {
-        self.path().is_some_and(|path| has_extension(path, &["safetensors"]))
+    /// The media type of the file, if it takes a job's output as it comes.
+    pub fn binary_type(&self) -> Option<&'static str> {
+        let path = self.path()?;
+        picture::Format::of_path(path)
+            .map(picture::Format::media_type)
+            .or(has_extension(path, &["safetensors"]).then_some(SAFETENSORS))
     }
 
     pub fn open(&self) -> anyhow::Result<Destination> {
@@ -136,14 +143,22 @@ impl Destination {
     pub fn of(self, form: FileForm) -> anyhow::Result<Output> {
         let Self { path, sink, staged } = self;
         let is = |extensions: &[&str]| path.as_ref().is_some_and(|path| has_extension(path, extensions));
+        let is_picture = path.as_ref().is_some_and(|path| picture::Format::of_path(path).is_some());
         let writer = match (form, &staged[..]) {
+            (FileForm::Pictures, _) if is_picture => Writer::Binary(sink),
+            (FileForm::Pictures, _) => {
+                bail!("this model makes a picture; give -o a file in {}, or a folder", picture::FORMATS)
+            }
+            _ if is_picture => {
+                bail!("this model makes no picture; if it should, add it again with --capability image --replace")
+            }
             (FileForm::Vectors, [matrix, _]) => {
                 Writer::Npy(Box::new(npy::Matrix::new(matrix.file.try_clone()?, sink)?))
             }
             (FileForm::Vectors | FileForm::Labels, _) if is(&["parquet", "pq"]) => {
                 Writer::Parquet(Box::new(parquet::Table::new(sink, form)?))
             }
-            (FileForm::Bodies, _) if is(&["safetensors"]) => Writer::Safetensors(sink),
+            (FileForm::Bodies, _) if is(&["safetensors"]) => Writer::Binary(sink),
             _ if is(&["npy", "parquet", "pq", "safetensors"]) => {
                 bail!("this model's results cannot be written in that format; name the output .jsonl")
             }
@@ -156,7 +171,7 @@ impl Destination {
 impl Output {
     /// Writes the rows of one job.
     pub fn write(&mut self, records: &[Record], output: Result<&[u8], &Failure>) -> anyhow::Result<()> {
-        if self.form == FileForm::Bodies {
+        if !self.form.is_text() {
             return self.write_body(&records[0], records[0].problem.as_ref().map_or(output, Err));
         }
         let items = output.ok().map(serde_json::from_slice::<Items>).transpose()?;
@@ -176,7 +191,7 @@ impl Output {
             match &mut self.writer {
                 Writer::Npy(matrix) => matrix.write(row)?,
                 Writer::Parquet(table) => table.write(row)?,
-                Writer::Jsonl(sink) | Writer::Safetensors(sink) => jsonl::write(sink, &row)?,
+                Writer::Jsonl(sink) | Writer::Binary(sink) => jsonl::write(sink, &row)?,
             }
             self.tally.count(record, failure);
         }
@@ -185,10 +200,10 @@ impl Output {
 
     fn write_body(&mut self, record: &Record, output: Result<&[u8], &Failure>) -> anyhow::Result<()> {
         match &mut self.writer {
-            Writer::Safetensors(sink) => {
+            Writer::Binary(sink) => {
                 ensure!(
                     self.tally.rows == 0,
-                    "a .safetensors file holds the outputs of one job; name the output .jsonl"
+                    "that file holds the output of one job; name the output .jsonl, or a folder for pictures"
                 );
                 sink.write_all(output.map_err(Failure::clone)?)?;
             }
@@ -201,7 +216,7 @@ impl Output {
 
     pub fn finish(self) -> anyhow::Result<Tally> {
         match self.writer {
-            Writer::Jsonl(mut sink) | Writer::Safetensors(mut sink) => sink.flush()?,
+            Writer::Jsonl(mut sink) | Writer::Binary(mut sink) => sink.flush()?,
             Writer::Npy(matrix) => matrix.finish()?,
             Writer::Parquet(table) => table.finish()?,
         }

@@ -6,7 +6,7 @@ use crate::files::Record;
 #[derive(Default)]
 pub struct Tally {
     pub rows: usize,
-    failed: usize,
+    pub failed: usize,
     first_failure: Option<anyhow::Error>,
 }
 

@@ -12,7 +12,7 @@ use ortyard_shared::cache::Reuse;
 use ortyard_shared::history::{Attempt, History};
 use ortyard_shared::job::Job;
 use ortyard_shared::lane::Lane;
-use ortyard_shared::limits::{MAX_CRASHES, RUN_WITH_FAULTS};
+use ortyard_shared::limits::{HEARTBEAT, MAX_CRASHES, RUN_WITH_FAULTS};
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Code, Failure, JobId, Name};
 
@@ -22,7 +22,9 @@ use crate::{State, peers};
 
 pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Settlement> {
     let JobBundle { coordinator, jobs } = bundle::decode(&delivery.message.payload)?;
-    let (caller, lane, arrived) = (WaitingCaller { state, coordinator: &coordinator }, &*delivery.lane, Instant::now());
+    let is_late = jobs.first().is_some_and(|(job, _)| job.spec.admitted_us.elapsed() > HEARTBEAT);
+    let (caller, lane, arrived) =
+        (WaitingCaller { state, coordinator: &coordinator, is_late }, &*delivery.lane, Instant::now());
     // Jobs are put back by their reports, so a bundle comes again only when its worker was lost.
     let lost_workers = delivery.count - 1;
     let run = async |(job, mut history): (Job, History)| {
@@ -72,6 +74,8 @@ async fn pause_after(state: &State, lane: &Lane, job: &Job, fault: &Failure) -> 
 struct WaitingCaller<'a> {
     state: &'a State,
     coordinator: &'a Name,
+    /// The coordinator may have queued its jobs a second time.
+    is_late: bool,
 }
 
 impl WaitingCaller<'_> {
@@ -89,5 +93,9 @@ impl Listener for WaitingCaller<'_> {
 
     fn records_first(&self) -> bool {
         false
+    }
+
+    fn was_delivered_before(&self) -> bool {
+        self.is_late
     }
 }

@@ -34,7 +34,7 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
     let spec = decode_spec(delivery.message.headers.as_ref().unwrap_or(&Default::default()))?;
     let job = Job { spec: spec.clone(), body: delivery.message.payload.clone() };
     let stored = StoredJob { lane: (*delivery.lane).clone(), spec, sequence: delivery.sequence };
-    let store = Store::new(state, &stored, delivery.count > UNSUSPECTED_DELIVERIES);
+    let store = Store::new(state, &stored, delivery.count);
     if (delivery.count > 1 || job.spec.admitted_us.elapsed() > FRESH) && store.has_ended().await? {
         return Ok(NOTHING_TO_DO);
     }
@@ -63,14 +63,14 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
 struct Store<'a> {
     state: &'a State,
     job: &'a StoredJob,
-    records_first: bool,
+    deliveries: u32,
     /// When the job was last known to be stored and unfinished.
     last_look: Mutex<Timestamp>,
 }
 
 impl<'a> Store<'a> {
-    fn new(state: &'a State, job: &'a StoredJob, records_first: bool) -> Self {
-        Self { state, job, records_first, last_look: Timestamp::now().into() }
+    fn new(state: &'a State, job: &'a StoredJob, deliveries: u32) -> Self {
+        Self { state, job, deliveries, last_look: Timestamp::now().into() }
     }
 
     /// After this long without a look, the job may have ended and been removed, and its id be another's.
@@ -166,6 +166,10 @@ impl Listener for Store<'_> {
     }
 
     fn records_first(&self) -> bool {
-        self.records_first
+        self.deliveries > UNSUSPECTED_DELIVERIES
+    }
+
+    fn was_delivered_before(&self) -> bool {
+        self.deliveries > 1
     }
 }

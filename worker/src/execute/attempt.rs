@@ -80,8 +80,14 @@ impl<L: Listener> Execution<'_, L> {
             return Ok(Outcome::NotStarted(Duration::ZERO));
         }
         let in_pipe = Duration::from_millis((input.len() / PIPE_BYTES_PER_MS) as u64);
-        let mut job =
-            InRunner(Some((runner.send(self.lane.rank(), self.spec, input.clone()), pass)), CANCEL_GRACE + in_pipe);
+        let is_repeat = self.history.attempts > 0
+            || self.spec.is_retry
+            || self.listener.was_delivered_before()
+            || std::mem::replace(&mut self.was_sent, true);
+        let mut job = InRunner(
+            Some((runner.send(self.lane.rank(), self.spec, is_repeat, input.clone()), pass)),
+            CANCEL_GRACE + in_pipe,
+        );
         let (sent, _) = job.0.as_mut().expect("it was just put there");
         let outcome = self.follow(model, sent, WITHDRAW_AFTER + in_pipe).await?;
         if matches!(outcome, Outcome::Answered(Ok(_))) {
@@ -172,8 +178,8 @@ impl<L: Listener> Execution<'_, L> {
                     alarm.as_mut().reset(now + self.time_left(now).unwrap_or_default().min(WORTH_RECORDING));
                 }
                 Some((JobEvent::Chunk(seq), chunk)) => Box::pin(self.pass_on(seq, chunk)).await?,
-                Some((JobEvent::Finished { outcome, is_flawless, run_time, slot_time }, output)) => {
-                    (self.is_flawless, self.is_random) = (is_flawless, sent.runner.ready().is_random);
+                Some((JobEvent::Finished { outcome, may_be_cached, run_time, slot_time }, output)) => {
+                    (self.may_be_cached, self.is_random) = (may_be_cached, sent.runner.ready().is_random);
                     (self.run_time, self.slot_time) = (run_time, slot_time);
                     return Ok(Outcome::Answered(outcome.map(|kind| (kind, output))));
                 }
@@ -196,7 +202,7 @@ impl<L: Listener> Execution<'_, L> {
 
     async fn pass_on(&self, seq: u32, mut chunk: Bytes) -> Result<(), Failure> {
         if chunk.len() > self.state.farm.inline_limit() {
-            let blob = Bucket::blobs(&self.state.farm).put_new("chunk", &chunk).await?;
+            let blob = Bucket::blobs(&self.state.farm).put_new("chunk", &chunk[..]).await?;
             chunk = serde_json::json!({"output_ref": blob}).to_string().into();
         }
         self.listener.chunk(&self.spec.id, seq, chunk).await;

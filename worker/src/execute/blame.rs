@@ -18,7 +18,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// Whether no other job can have caused it.
 fn is_its_own(setback: &Setback) -> bool {
     match setback.cause {
-        Cause::ModelFailed | Cause::NotLoaded => true,
+        Cause::ModelFailed | Cause::NotLoaded | Cause::Files => true,
         Cause::RunnerDied => setback.alone,
         Cause::WorkerLost => false,
     }

@@ -34,6 +34,7 @@ pub trait Listener: Sync {
     fn record(&self, id: &JobId, attempt: Attempt) -> impl Future<Output = ()> + Send;
     /// Whether the job may end its worker before there is time to record that it runs.
     fn records_first(&self) -> bool;
+    fn was_delivered_before(&self) -> bool;
 }
 
 pub enum Ended {
@@ -63,7 +64,9 @@ struct Execution<'a, L> {
     alone: bool,
     /// The listener has been told of this attempt.
     is_recorded: bool,
-    is_flawless: bool,
+    /// A runner here has had it.
+    was_sent: bool,
+    may_be_cached: bool,
     is_random: bool,
     flavour: Flavour,
     load_time: Duration,
@@ -87,7 +90,8 @@ pub async fn execute(state: &Arc<State>, lane: &Lane, job: &Job, history: Histor
         history,
         alone: false,
         is_recorded: false,
-        is_flawless: false,
+        was_sent: false,
+        may_be_cached: false,
         is_random: false,
         flavour: state.device.flavour,
         load_time: Duration::ZERO,
@@ -133,6 +137,10 @@ impl<L: Listener> Execution<'_, L> {
                 Outcome::Answered(Ok((kind, output))) => {
                     model.health().job_succeeded();
                     return Ok(Answer::Output(kind, output));
+                }
+                // Another worker may have the mount that this one lacks.
+                Outcome::Answered(Err(failure)) if matches!(failure.code, Code::PathDenied | Code::FileError) => {
+                    self.note_failure(&model, Cause::Files, failure)
                 }
                 Outcome::Answered(Err(failure)) if failure.code != Code::ModelFailed => return Err(failure),
                 Outcome::NotStarted(pause) => return Ok(Answer::PutBack(pause)),
@@ -194,6 +202,7 @@ impl<L: Listener> Execution<'_, L> {
         let queue_time = spec.admitted_us.elapsed().saturating_sub(load_time + run_time);
         let mut result = Box::new(JobResult {
             worker: Some(state.id.clone()),
+            host: output.is_err().then(|| state.host.clone()),
             flavour: Some(flavour),
             timings: Some(Timings {
                 queue_ms: millis(queue_time),
@@ -205,13 +214,13 @@ impl<L: Listener> Execution<'_, L> {
         let mut reuse = if self.is_random { Reuse::Never } else { Reuse::No };
         let encoded = match &output {
             Ok((OutputKind::Json, json)) if json.len() <= state.farm.inline_limit() => {
-                if self.is_flawless && !self.is_random {
+                if self.may_be_cached && !self.is_random {
                     reuse = Reuse::Yes { flavour, output_bytes: json.len() };
                 }
                 result.encode_with_output(json)
             }
             Ok((_, bytes)) => {
-                result.output_ref = Some(Box::pin(Bucket::blobs(&state.farm).put_new("output", bytes)).await?);
+                result.output_ref = Some(Box::pin(Bucket::blobs(&state.farm).put_new("output", &bytes[..])).await?);
                 result.encode()
             }
             Err(_) => result.encode(),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ortyard_provision::plan::{Free, Plan};
 use ortyard_shared::clock::Timestamp;
-use ortyard_shared::frames::{LoadOrder, ToRunner};
+use ortyard_shared::frames::{LoadOrder, PathRules, ToRunner};
 use ortyard_shared::limits::{MAX_CRASHES, MAX_LOAD_TIME};
 use ortyard_shared::manifest::Manifest;
 use ortyard_shared::operator::RunnerEnding;
@@ -83,7 +83,14 @@ impl Models {
         let ((plan, _placing), placed) = (self.place(&manifest, slots).await?, Instant::now());
 
         let (runtime, cores) = (self.device.runtime.clone(), (device::cores() * slots / self.slots).max(1));
-        let order = LoadOrder { runtime, arena_bytes: plan.arena_bytes(), folder, slots: plan.slots_fit, cores };
+        let order = LoadOrder {
+            runtime,
+            arena_bytes: plan.arena_bytes(),
+            folder,
+            slots: plan.slots_fit,
+            cores,
+            paths: self.paths(),
+        };
         let mut crashes = 0;
         let runner = loop {
             match Runner::start(ToRunner::Load(order.clone()), manifest.encode().into(), self.mourner(model)).await {
@@ -97,6 +104,10 @@ impl Models {
         }
         model.set_runner(runner, plan.ram.needed_bytes, placed.elapsed());
         Ok(())
+    }
+
+    pub fn paths(&self) -> PathRules {
+        self.settings.lock().unwrap().paths.clone()
     }
 
     fn slots_for(&self, model: &Name) -> usize {

@@ -34,6 +34,7 @@ pub type Pass = gate::Pass<Arc<Model>>;
 
 #[derive(Clone)]
 pub struct ModelSettings {
+    pub paths: ortyard_shared::frames::PathRules,
     /// Bytes of main memory that the models' plans may add up to.
     pub memory: Option<u64>,
     pub unload_after: Duration,

@@ -219,7 +219,7 @@ impl Runner {
         let _ = self.orders.send((order, payload));
     }
 
-    pub fn send(self: &Arc<Self>, rank: u8, spec: &JobSpec, input: Bytes) -> Sent {
+    pub fn send(self: &Arc<Self>, rank: u8, spec: &JobSpec, is_repeat: bool, input: Bytes) -> Sent {
         let (ticket, (sender, events)) = (self.tickets.fetch_add(1, Relaxed), mpsc::unbounded_channel());
         let mut jobs = self.jobs.lock().unwrap();
         if jobs.is_empty() {
@@ -232,6 +232,7 @@ impl Runner {
             ticket,
             rank,
             chunks: spec.chunks,
+            is_repeat,
             content_type: spec.content_type.clone(),
             accept: spec.accept.clone(),
         };

@@ -7,13 +7,12 @@ mod pooling;
 mod recipe;
 
 use std::ops::Range;
-use std::path::Path;
 
 use ortyard_shared::Failure;
 use ortyard_shared::capability::Input;
 use ortyard_shared::capability::embed::{EmbedInput, EmbedOutput, Embedded, TextKind, Vector, VectorEncoding, Window};
 use ortyard_shared::capability::text::{Chunk, Item, ItemError, LongTexts};
-use ortyard_shared::frames::OutputKind;
+use ortyard_shared::frames::{LoadOrder, OutputKind};
 use serde_json::value::RawValue;
 
 use dense::Dense;
@@ -74,7 +73,7 @@ impl Capability for Embedder {
         serde_json::json!({"texts": [SAMPLE_TEXT]}).to_string().into()
     }
 
-    fn load(options: Options, folder: &Path, session: Session) -> Result<Self, Failure> {
+    fn load(options: Options, LoadOrder { folder, .. }: &LoadOrder, session: Session) -> Result<Self, Failure> {
         let reader = TextReader::load(&folder.join(TOKENIZER_FILE), options.max_tokens, options.lowercase)?;
         let (inputs, output) = (options.inputs.clone(), options.output.clone());
         let dense = options.dense.iter().map(|layer| Dense::load(&folder.join(&layer.file), layer.activation));

@@ -1,13 +1,12 @@
 //! `classify`: a score for each of the model's labels, for each text.
 
 use std::ops::Range;
-use std::path::Path;
 
 use ortyard_shared::Failure;
 use ortyard_shared::capability::Input;
-use ortyard_shared::capability::scoring::{Classified, ClassifyInput, ClassifyOutput, Label};
+use ortyard_shared::capability::scoring::{Classified, ClassifyInput, ClassifyOutput};
 use ortyard_shared::capability::text::{Chunk, Item, LongTexts};
-use ortyard_shared::frames::OutputKind;
+use ortyard_shared::frames::{LoadOrder, OutputKind};
 use serde_json::value::RawValue;
 
 use super::{Logits, Options, Scorer, Scores};
@@ -36,14 +35,7 @@ impl Capability for Classifier {
     }
 
     fn describe(candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<Options> {
-        super::describe(candidate, paths, |config, labels| {
-            Ok(match config["problem_type"].as_str() {
-                Some("regression") => Scores::Logits,
-                Some("multi_label_classification") => Scores::Sigmoid,
-                _ if labels == 1 => Scores::Sigmoid,
-                _ => Scores::Softmax,
-            })
-        })
+        super::describe(candidate, paths, |config, labels| Ok(Scores::of_classifier(config, labels)))
     }
 
     fn check_files(options: &Options, paths: &Paths) -> Result<(), Failure> {
@@ -58,7 +50,7 @@ impl Capability for Classifier {
         serde_json::json!({"texts": [SAMPLE_TEXT]}).to_string().into()
     }
 
-    fn load(options: Options, folder: &Path, session: Session) -> Result<Self, Failure> {
+    fn load(options: Options, LoadOrder { folder, .. }: &LoadOrder, session: Session) -> Result<Self, Failure> {
         Scorer::load(options, folder, session).map(Self)
     }
 }
@@ -111,11 +103,8 @@ impl Model for Classifier {
 impl Classifier {
     fn items<'a>(&'a self, texts: Range<usize>, answers: &'a [Outcome<Self>]) -> Vec<Item<'a, Classified<'a>>> {
         let classified = |logits: &Logits| {
-            let scored = self.0.options.labels.iter().zip(self.0.scores(logits)).zip(&logits.values);
-            let mut scored: Vec<_> = scored.collect();
-            scored.sort_by(|(_, a), (_, b)| b.total_cmp(a));
-            let labels = scored.into_iter().map(|((label, score), _)| Label { label: label.into(), score });
-            Classified { labels: labels.collect(), truncated: logits.truncated }
+            let Options { labels, scores, .. } = &self.0.options;
+            Classified { labels: scores.best_first(labels, &logits.values), truncated: logits.truncated }
         };
         texts.map(|index| text::item(text::answer_of(&answers[index], index).map(classified))).collect()
     }

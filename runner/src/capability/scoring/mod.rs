@@ -1,12 +1,14 @@
-//! Models that give logits for a text or a pair of texts: `classify` and `rerank`.
+//! Models that give logits for a text, a pair of texts or a picture: `classify` and `rerank`.
 
 pub mod classify;
+pub mod pictures;
 pub mod rerank;
 
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 use ortyard_shared::Failure;
+use ortyard_shared::capability::scoring::Label;
 use ortyard_shared::capability::tensor::TensorSpec;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -66,6 +68,20 @@ fn logit_count(candidate: &Candidate<'_>) -> anyhow::Result<Option<usize>> {
     Ok(logits_output(candidate, &read_json(candidate.source, "config.json")?).map(|(_, count)| count))
 }
 
+fn labels(config: &Value, count: usize) -> anyhow::Result<Vec<String>> {
+    let named = config["id2label"].as_object();
+    ensure!(
+        named.is_none_or(|labels| labels.len() == count),
+        "config.json names another number of labels than the graph's {count}"
+    );
+    let label = |index: usize| {
+        named
+            .and_then(|labels| labels.get(&index.to_string())?.as_str())
+            .map_or_else(|| format!("LABEL_{index}"), String::from)
+    };
+    Ok((0..count).map(label).collect())
+}
+
 /// `scores` chooses by config.json and the number of logits.
 fn describe(
     candidate: &Candidate<'_>,
@@ -77,19 +93,9 @@ fn describe(
         (config::token_inputs(&candidate.graph.signature)?, read_json(candidate.source, "config.json")?);
     let (output, count) =
         logits_output(candidate, &settings).context("the graph has no output with a row of logits for each text")?;
-    let named = settings["id2label"].as_object();
-    ensure!(
-        named.is_none_or(|labels| labels.len() == count),
-        "config.json names another number of labels than the graph's {count}"
-    );
-    let label = |index: usize| {
-        named
-            .and_then(|labels| labels.get(&index.to_string())?.as_str())
-            .map_or_else(|| format!("LABEL_{index}"), String::from)
-    };
     paths.insert(TOKENIZER_FILE.to_owned(), config::tokenizer(candidate.source)?);
     Ok(Options {
-        labels: (0..count).map(label).collect(),
+        labels: labels(&settings, count)?,
         scores: scores(&settings, count)?,
         max_tokens: config::token_limit(candidate, None, &inputs[0])?,
         batch: config::may_batch(candidate, &inputs[0])?,
@@ -130,11 +136,28 @@ impl Scorer {
         };
         Ok(floats.chunks(width).zip(batch).map(answer).collect())
     }
+}
+
+impl Scores {
+    fn of_classifier(config: &Value, labels: usize) -> Self {
+        match config["problem_type"].as_str() {
+            Some("regression") => Self::Logits,
+            Some("multi_label_classification") => Self::Sigmoid,
+            _ if labels == 1 => Self::Sigmoid,
+            _ => Self::Softmax,
+        }
+    }
+
+    fn best_first<'a>(self, labels: &'a [String], logits: &[f32]) -> Vec<Label<'a>> {
+        let mut scored: Vec<_> = labels.iter().zip(self.of(logits)).zip(logits).collect();
+        scored.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+        scored.into_iter().map(|((label, score), _)| Label { label: label.into(), score }).collect()
+    }
 
     /// In 64 bits, where a sigmoid tells large logits apart for longer.
-    fn scores(&self, logits: &Logits) -> Vec<f64> {
-        let values = logits.values.iter().copied().map(f64::from);
-        match self.options.scores {
+    fn of(self, logits: &[f32]) -> Vec<f64> {
+        let values = logits.iter().copied().map(f64::from);
+        match self {
             Scores::Logits => values.collect(),
             Scores::Sigmoid => values.map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
             Scores::Softmax => {

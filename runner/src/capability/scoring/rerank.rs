@@ -1,13 +1,11 @@
 //! `rerank`: texts in the order of how well a cross-encoder finds them to answer a query.
 
-use std::path::Path;
-
 use anyhow::{bail, ensure};
 use ortyard_shared::Failure;
 use ortyard_shared::capability::Input;
 use ortyard_shared::capability::scoring::{Rank, RerankInput, RerankOutput};
 use ortyard_shared::capability::text::LongTexts;
-use ortyard_shared::frames::OutputKind;
+use ortyard_shared::frames::{LoadOrder, OutputKind};
 
 use super::{Logits, Options, Scorer, Scores};
 use crate::capability::text::config::read_json;
@@ -60,7 +58,7 @@ impl Capability for Reranker {
         serde_json::json!({"query": "What is the shot waiting for?", "texts": [SAMPLE_TEXT]}).to_string().into()
     }
 
-    fn load(options: Options, folder: &Path, session: Session) -> Result<Self, Failure> {
+    fn load(options: Options, LoadOrder { folder, .. }: &LoadOrder, session: Session) -> Result<Self, Failure> {
         Scorer::load(options, folder, session).map(Self)
     }
 }
@@ -97,7 +95,7 @@ impl Model for Reranker {
         for (index, answer) in answers.iter().enumerate() {
             match text::answer_of(answer, index) {
                 Ok(logits) => {
-                    let (score, logit) = (self.0.scores(logits)[0], logits.values[0]);
+                    let (score, logit) = (self.0.options.scores.of(&logits.values)[0], logits.values[0]);
                     output.ranks.push(Rank { index, score, logit, truncated: logits.truncated });
                 }
                 Err(error) => output.errors.push(error),

@@ -3,14 +3,13 @@
 mod stacking;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::Path;
 
 use anyhow::ensure;
 use ortyard_shared::capability::Input;
 use ortyard_shared::capability::tensor::{
     Datatype, Elements, Signature, Tensor, TensorRequest, TensorSpec, to_json, to_safetensors,
 };
-use ortyard_shared::frames::OutputKind;
+use ortyard_shared::frames::{LoadOrder, OutputKind};
 use ortyard_shared::{Code, Failure};
 use serde::{Deserialize, Serialize};
 
@@ -62,7 +61,7 @@ impl Capability for TensorModel {
         to_json("inputs", &sample_inputs(options))
     }
 
-    fn load(options: Options, _: &Path, session: Session) -> Result<Self, Failure> {
+    fn load(options: Options, _: &LoadOrder, session: Session) -> Result<Self, Failure> {
         Ok(Self { options, session })
     }
 }

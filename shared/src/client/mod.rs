@@ -1,15 +1,21 @@
 //! The Rust client. It speaks the same wire protocol as any other, and adds what a careful
 //! caller would: large bodies go through the object store, and lost requests are sent again.
 
-use std::time::{Duration, Instant};
+mod objects;
+mod retries;
 
-use async_nats::{Request, RequestErrorKind, StatusCode};
+use std::time::Duration;
+
+use async_nats::{Message, Request, RequestErrorKind, StatusCode, Subject};
 use bytes::Bytes;
 use futures_util::StreamExt;
+use retries::{Retries, patiently};
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
 use crate::advert::{Advert, WorkerList};
-use crate::blobs::{Bucket, check_size};
+
+use crate::blobs::BlobRef;
 use crate::cache::CacheStats;
 use crate::caller::json;
 use crate::connection::{ConnectSettings, Connection};
@@ -20,7 +26,7 @@ use crate::manifest::{ModelInfo, ModelList};
 use crate::model_store::unknown_model;
 use crate::operator::{Inspection, Order};
 use crate::options::{HEARTBEAT_HEADER, Options, SEQ_HEADER, Span, Switch};
-use crate::result::{JobResult, State};
+use crate::result::{JobResult, State, StoredInput};
 use crate::status::Status;
 use crate::{Code, Failure, JobId, Name};
 
@@ -30,8 +36,8 @@ const SILENCE: Duration = Duration::from_secs(15);
 const DELETE_WAIT: Duration = Duration::from_secs(600);
 const STRAGGLERS: Duration = Duration::from_millis(250);
 const WAIT_STEP: Duration = Duration::from_secs(5);
-/// How long retryable failures are retried.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Each step has a coordinator look at all the frames of a range again.
+const FOLLOW_STEP: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub struct Client {
@@ -89,7 +95,10 @@ impl Client {
         let (body, uploaded) = self.place_input(input, &mut options).await?;
         let mut retries = Retries::default();
         let outcome = loop {
-            match self.run_once(model, body.clone(), &mut options, &mut on_chunk).await {
+            let result = self.converse(format!("run.{model}"), body.clone(), &mut options, &mut on_chunk).await;
+            match result
+                .and_then(|result| result.error.clone().filter(|failure| failure.retryable).map_or(Ok(result), Err))
+            {
                 Err(failure) if retries.pause_after(&failure).await => {}
                 outcome => break outcome,
             }
@@ -106,38 +115,75 @@ impl Client {
         finished
     }
 
-    async fn remove_object(&self, name: &str) {
-        if let Err(error) = Bucket::blobs(&self.farm).delete(name).await {
-            tracing::warn!(%error, name, "could not remove an object");
-        }
-    }
-
-    async fn run_once(
+    /// Sends a request that has several replies, and returns the last. `options` keeps count of the chunks.
+    async fn converse(
         &self,
-        model: &Name,
+        rest: String,
         body: Bytes,
         options: &mut Options,
         on_chunk: &mut impl FnMut(Bytes),
     ) -> Result<JobResult, Failure> {
-        let nats = &self.farm.nats;
-        let inbox = nats.new_inbox();
-        let mut replies =
-            nats.subscribe(inbox.clone()).await.map_err(|error| Failure::unavailable("subscribe", error))?;
-        let subject = self.farm.names.request(format_args!("run.{model}"));
-        let sent = nats.publish_with_reply_and_headers(subject, inbox, options.to_headers(), body).await;
-        sent.map_err(|error| Failure::unavailable("send the job", error))?;
-        loop {
-            let reply = tokio::time::timeout(SILENCE, replies.next()).await.ok().flatten();
-            let reply =
-                reply.filter(|reply| reply.status != Some(StatusCode::NO_RESPONDERS)).ok_or_else(no_coordinator)?;
-            let header = |name: &str| reply.headers.as_ref().and_then(|headers| headers.get(name));
-            if let Some(seq) = header(SEQ_HEADER) {
-                options.after = seq.as_str().parse().ok();
-                on_chunk(reply.payload);
-            } else if header(HEARTBEAT_HEADER).is_none() {
-                let result = accepted(&reply.payload)?;
-                return result.error.clone().filter(|failure| failure.retryable).map_or(Ok(result), Err);
+        let (nats, subject) = (&self.farm.nats, self.farm.names.request(rest));
+        let converse = async {
+            let inbox = nats.new_inbox();
+            let mut replies =
+                nats.subscribe(inbox.clone()).await.map_err(|error| Failure::unavailable("subscribe", error))?;
+            let sent = nats.publish_with_reply_and_headers(subject.clone(), inbox, options.to_headers(), body).await;
+            sent.map_err(|error| Failure::unavailable("send the request", error))?;
+            loop {
+                let reply = tokio::time::timeout(SILENCE, replies.next()).await.ok().flatten();
+                let reply =
+                    reply.filter(|reply| reply.status != Some(StatusCode::NO_RESPONDERS)).ok_or_else(no_coordinator)?;
+                let header = |name: &str| reply.headers.as_ref().and_then(|headers| headers.get(name));
+                if let Some(seq) = header(SEQ_HEADER) {
+                    let seq = seq.as_str().parse().ok();
+                    if seq != options.after.unwrap_or(0).checked_add(1) {
+                        return Err(Failure::unavailable("follow the job", "a chunk was lost on the way"));
+                    }
+                    options.after = seq;
+                    on_chunk(reply.payload);
+                } else if header(HEARTBEAT_HEADER).is_none() {
+                    return accepted(&reply.payload);
+                }
             }
+        };
+        self.farm.unless_denied(|denied| denied == subject, converse).await
+    }
+
+    /// Gives `on_chunk` each chunk of a submitted job once, in order. Unless it `waits` for the result, it
+    /// returns after the chunks that there are.
+    pub async fn follow(&self, id: &JobId, waits: bool, mut on_chunk: impl FnMut(Bytes)) -> Result<JobResult, Failure> {
+        let (on, wait) = (Some(Switch::On), Some(Span(if waits { FOLLOW_STEP } else { Duration::ZERO })));
+        let (mut options, mut retries) =
+            (Options { stream: on, heartbeat: on, wait, ..Options::default() }, Retries::default());
+        loop {
+            let before = options.after;
+            let reply = self.converse(format!("job.wait.{id}"), Bytes::new(), &mut options, &mut on_chunk).await;
+            if reply.is_ok() || options.after != before {
+                retries = Retries::default();
+            }
+            match reply {
+                Ok(result) if waits && !result.state.is_final() => {}
+                Err(failure) if retries.pause_after(&failure).await => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// What a submitted job was given.
+    pub async fn input(&self, id: &JobId) -> Result<StoredInput, Failure> {
+        self.query(&format!("job.input.{id}")).await
+    }
+
+    pub async fn inline_or_object(
+        &self,
+        json: Option<Box<RawValue>>,
+        object: Option<&BlobRef>,
+    ) -> Result<Bytes, Failure> {
+        match (json, object) {
+            (Some(json), _) => Ok(String::from(Box::<str>::from(json)).into()),
+            (None, Some(blob)) => self.download(blob).await,
+            (None, None) => Ok(Bytes::new()),
         }
     }
 
@@ -184,12 +230,12 @@ impl Client {
             Order::Load { .. } | Order::Unload { .. } => MAX_LOAD_TIME + 2 * MAX_MANAGEMENT_WAIT,
             _ => SILENCE,
         };
-        let request = Request::new().payload(json(order)).timeout(Some(patience));
-        match self.farm.nats.send_request(self.farm.names.operator(worker), request).await {
-            Ok(reply) => parsed(&reply.payload),
-            Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(unknown_worker(worker.as_str())),
-            Err(error) => Err(Failure::unavailable(&format!("reach the worker {worker} as an operator"), error)),
-        }
+        let asked = self.ask(self.farm.names.operator(worker), json(order), &Options::default(), patience).await;
+        parsed(
+            &asked
+                .map_err(|failure| if failure == no_coordinator() { unknown_worker(worker.as_str()) } else { failure })?
+                .payload,
+        )
     }
 
     /// The job's result, or its state if it has none yet.
@@ -219,11 +265,7 @@ impl Client {
     }
 
     pub async fn fetch_output(&self, mut result: JobResult) -> Result<Finished, Failure> {
-        let output = match (result.output.take(), &result.output_ref) {
-            (Some(json), _) => String::from(Box::<str>::from(json)).into(),
-            (None, Some(blob)) => Bucket::blobs(&self.farm).read(blob).await?,
-            (None, None) => Bytes::new(),
-        };
+        let output = self.inline_or_object(result.output.take(), result.output_ref.as_ref()).await?;
         Ok(Finished { result, output })
     }
 
@@ -245,10 +287,15 @@ impl Client {
 
     /// Sends `cache.<verb>`, and gathers the answers of all coordinators.
     pub async fn cache(&self, verb: &str) -> Result<Vec<CacheStats>, Failure> {
+        let subject = self.farm.names.request(format!("cache.{verb}"));
+        self.farm.unless_denied(|denied| denied == subject, self.gather(subject.clone())).await
+    }
+
+    async fn gather(&self, subject: String) -> Result<Vec<CacheStats>, Failure> {
         let (nats, inbox) = (&self.farm.nats, self.farm.nats.new_inbox());
         let mut replies =
             nats.subscribe(inbox.clone()).await.map_err(|error| Failure::unavailable("subscribe", error))?;
-        let sent = nats.publish_with_reply(self.farm.names.request(format!("cache.{verb}")), inbox, Bytes::new()).await;
+        let sent = nats.publish_with_reply(subject, inbox, Bytes::new()).await;
         sent.map_err(|error| Failure::unavailable("reach a coordinator", error))?;
         let mut answers = Vec::new();
         while let Ok(Some(reply)) =
@@ -268,36 +315,33 @@ impl Client {
         options: &Options,
         timeout: Duration,
     ) -> Result<Bytes, Failure> {
-        let request = Request::new().payload(body).headers(options.to_headers()).timeout(Some(timeout));
-        match self.farm.nats.send_request(self.farm.names.request(rest), request).await {
-            Ok(reply) => Ok(reply.payload),
-            Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(no_coordinator()),
-            Err(error) => Err(Failure::unavailable("reach a coordinator", error)),
-        }
+        self.ask(self.farm.names.request(rest), body, options, timeout).await.map(|reply| reply.payload)
+    }
+
+    async fn ask(
+        &self,
+        subject: String,
+        body: Bytes,
+        options: &Options,
+        timeout: Duration,
+    ) -> Result<Message, Failure> {
+        let (request, subject) =
+            (Request::new().payload(body).headers(options.to_headers()).timeout(Some(timeout)), Subject::from(subject));
+        let ask = async {
+            self.farm.nats.send_request(subject.clone(), request).await.map_err(|error| match error.kind() {
+                RequestErrorKind::NoResponders => no_coordinator(),
+                _ => Failure::unavailable(&format!("get an answer on {subject}"), error),
+            })
+        };
+        self.farm.unless_denied(|denied| denied == subject.as_str(), ask).await
     }
 
     async fn request_patiently(&self, rest: &str, body: Bytes, options: &Options) -> Result<JobResult, Failure> {
-        let mut retries = Retries::default();
-        loop {
-            match self.request(rest, body.clone(), options, SILENCE).await.and_then(|reply| accepted(&reply)) {
-                Err(failure) if retries.pause_after(&failure).await => {}
-                outcome => return outcome,
-            }
-        }
+        patiently(|| async { accepted(&self.request(rest, body.clone(), options, SILENCE).await?) }).await
     }
 
     async fn query<T: DeserializeOwned>(&self, rest: &str) -> Result<T, Failure> {
         parsed(&self.request(rest, Bytes::new(), &Options::default(), SILENCE).await?)
-    }
-
-    /// Returns the body to send, and the name of the object that holds the input if it needed one.
-    async fn place_input(&self, input: Bytes, options: &mut Options) -> Result<(Bytes, Option<String>), Failure> {
-        if input.len() <= self.farm.inline_limit() {
-            return Ok((input, None));
-        }
-        check_size("input", input.len() as u64)?;
-        options.input = Some(Bucket::blobs(&self.farm).put_new("input", &input).await?.name);
-        Ok((Bytes::new(), options.input.clone()))
     }
 }
 
@@ -313,28 +357,5 @@ fn accepted(reply: &[u8]) -> Result<JobResult, Failure> {
     match JobResult::decode(reply)? {
         JobResult { id: None, error: Some(failure), .. } => Err(failure),
         result => Ok(result),
-    }
-}
-
-#[derive(Default)]
-struct Retries {
-    since: Option<Instant>,
-}
-
-impl Retries {
-    /// Waits and returns true if the request is worth sending again.
-    async fn pause_after(&mut self, failure: &Failure) -> bool {
-        // An empty farm is the caller's to hear of at once. After another fault, the workers
-        // may only be reconnecting.
-        if !failure.retryable || (failure.code == Code::NoWorker && self.since.is_none()) {
-            return false;
-        }
-        let waited = self.since.get_or_insert_with(Instant::now).elapsed();
-        if waited > PATIENCE {
-            return false;
-        }
-        tracing::warn!(error = %failure, "retrying");
-        tokio::time::sleep(waited.clamp(Duration::from_millis(100), Duration::from_secs(2))).await;
-        true
     }
 }

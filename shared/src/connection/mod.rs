@@ -1,16 +1,17 @@
 //! A connection to the NATS server of a farm.
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
+mod denials;
+mod settings;
+
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-
-use async_nats::{ConnectOptions, Event, ServerAddr, ServerError, ServerInfo, jetstream};
+use async_nats::{ConnectErrorKind, Event, ServerAddr, ServerInfo, jetstream};
+pub use denials::Denials;
 use semver::Version;
+pub use settings::{ConnectSettings, Login};
 use tokio::sync::watch;
 
-use crate::Name;
 use crate::limits::ENVELOPE_BYTES;
 use crate::names::Names;
 
@@ -23,57 +24,12 @@ const FARM_PING: Duration = Duration::from_secs(2);
 const CLIENT_PING: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub struct ConnectSettings {
-    /// One URL, or several with commas between them.
-    pub server: String,
-    pub prefix: Name,
-    pub creds: Option<PathBuf>,
-    pub tls_ca: Option<PathBuf>,
-    pub inbox_prefix: Option<String>,
-}
-
-impl ConnectSettings {
-    pub fn new(server: impl Into<String>) -> Self {
-        let prefix = crate::names::DEFAULT_PREFIX.parse().expect("the default prefix is a name");
-        Self { server: server.into(), prefix, creds: None, tls_ca: None, inbox_prefix: None }
-    }
-
-    async fn options(&self, first: &ServerAddr) -> anyhow::Result<ConnectOptions> {
-        let mut options = ConnectOptions::new();
-        // async-nats does not send the credentials in a URL by itself.
-        let decoded = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-        match (first.username(), first.password()) {
-            (Some(user), Some(password)) => options = options.user_and_password(decoded(user), decoded(password)),
-            (Some(token), None) => options = options.token(decoded(token)),
-            _ => {}
-        }
-        if let Some(path) = &self.creds {
-            options = options
-                .credentials_file(path)
-                .await
-                .with_context(|| format!("cannot read credentials from {}", path.display()))?;
-        }
-        if let Some(path) = &self.tls_ca {
-            options = options.add_root_certificates(path.clone());
-        }
-        if let Some(prefix) = &self.inbox_prefix {
-            ensure!(
-                Names::new(self.prefix.clone()).is_safe_reply(&format!("{prefix}.inbox")),
-                "coordinators do not reply to the inbox prefix `{prefix}`: it may not start with `$` or the farm's prefix"
-            );
-            options = options.custom_inbox_prefix(prefix);
-        }
-        Ok(options)
-    }
-}
-
-#[derive(Clone)]
 pub struct Connection {
     pub nats: async_nats::Client,
     pub jetstream: jetstream::Context,
     pub names: Names,
     /// The subjects that the server has refused this connection.
-    pub denied: watch::Receiver<BTreeSet<String>>,
+    pub denied: watch::Receiver<Denials>,
 }
 
 impl Connection {
@@ -95,7 +51,6 @@ impl Connection {
     }
 
     pub async fn open_any_version(settings: &ConnectSettings, role: &'static str) -> anyhow::Result<Self> {
-        let (denials, denied) = watch::channel(BTreeSet::new());
         let addresses: Vec<ServerAddr> = settings
             .server
             .split(',')
@@ -104,25 +59,39 @@ impl Connection {
             .context("the server is not a URL such as nats://127.0.0.1:4222")?;
         // Host and port only: the URL may hold a password.
         let shown = format!("{}:{}", addresses[0].host(), addresses[0].port());
-        let nats = settings
-            .options(&addresses[0])
-            .await?
+        let (options, inbox_prefix) = settings.options(&addresses[0]).await?;
+        let (denials, denied) = watch::channel(Denials::new(inbox_prefix));
+        let nats = options
             .name(format!("ortyard-{role}"))
             .ping_interval(if role == "client" { CLIENT_PING } else { FARM_PING })
             .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(20) as u64))
             .event_callback(move |event| {
-                note_denial(&denials, &event);
-                async move { log_event(role, event) }
+                // A command says so in its own error.
+                if !(Denials::note(&denials, &event) && role == "client") {
+                    log_event(role, event);
+                }
+                std::future::ready(())
             })
             .connect(addresses)
             .await
             .map_err(|error| {
-                anyhow::anyhow!(
-                    "cannot connect to NATS at {shown}: {error}; start a farm with `ortyard up`, or set --server"
-                )
+                let advice = match error.kind() {
+                    ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                        "give credentials that it knows, such as --creds"
+                    }
+                    _ if error.to_string().contains("certificate") => {
+                        "give the farm's credentials with --creds, or its authority with --tls-ca"
+                    }
+                    _ => "start a farm with `ortyard up`, or set --server",
+                };
+                anyhow::anyhow!("cannot connect to NATS at {shown}: {error}; {advice}")
             })?;
-        let jetstream = jetstream::ContextBuilder::new().timeout(Duration::from_secs(10)).build(nats.clone());
-        Ok(Self { nats, jetstream, names: Names::new(settings.prefix.clone()), denied })
+        let names = settings.names();
+        let jetstream = jetstream::ContextBuilder::new()
+            .api_prefix(names.jetstream_api())
+            .timeout(Duration::from_secs(10))
+            .build(nats.clone());
+        Ok(Self { nats, jetstream, names, denied })
     }
 
     /// The largest input or output that travels inside a message.
@@ -143,7 +112,7 @@ impl Connection {
             .query_account()
             .await
             .map(drop)
-            .context("JetStream does not answer on this NATS server; start it with --jetstream")
+            .context("JetStream does not answer on this NATS server; start it with --jetstream, or correct --js-domain")
     }
 
     /// Sends what is still buffered, if the server is there to take it, and disconnects.
@@ -159,20 +128,10 @@ pub fn is_new_enough(version: &str) -> bool {
     Version::parse(version.trim_start_matches('v')).is_ok_and(|version| version >= MIN_NATS_VERSION)
 }
 
-fn note_denial(denials: &watch::Sender<BTreeSet<String>>, event: &Event) {
-    const MOST_KEPT: usize = 64;
-    if let Event::ServerError(ServerError::Other(message)) = event
-        && let Some(subject) =
-            message.split('"').nth(1).filter(|_| message.to_ascii_lowercase().contains("permissions violation"))
-    {
-        denials.send_if_modified(|denied| denied.len() < MOST_KEPT && denied.insert(subject.to_owned()));
-    }
-}
-
 fn log_event(role: &str, event: Event) {
     match event {
         Event::Disconnected => tracing::warn!(role, "lost the connection to NATS; reconnecting"),
-        // A denied subject shows only here; the request itself just times out.
+
         Event::ServerError(error) => tracing::error!(role, %error, "NATS reported an error"),
         Event::SlowConsumer(_) => tracing::warn!(role, "messages were dropped because they were not read in time"),
         event => tracing::debug!(role, %event, "NATS connection event"),

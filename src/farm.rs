@@ -10,7 +10,7 @@ use ortyard_provision::install::{Sources, nats_server};
 use ortyard_provision::nats_process::{DataFolder, Door, NatsProcess, NatsSettings};
 use ortyard_shared::Name;
 use ortyard_shared::client::Client;
-use ortyard_shared::connection::{ConnectSettings, Connection, Login};
+use ortyard_shared::connection::{ConnectSettings, Connection, Login, MIN_GUARDED_NATS_VERSION, MIN_NATS_VERSION};
 use ortyard_shared::credentials::Credentials;
 use ortyard_shared::roles::Role;
 use tokio::runtime::{Builder, Handle};
@@ -57,8 +57,11 @@ pub async fn with_farm(
     work: impl AsyncFnOnce(Running<'_>) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let (home, sources) = (Home::from_environment()?, settings.sources.clone());
-    let program =
-        signals.unless_stopped(async { spawn_blocking(move || nats_server::locate(&home, &sources)).await? }).await?;
+    let least =
+        if matches!(settings.reach, Reach::Network { .. }) { MIN_GUARDED_NATS_VERSION } else { MIN_NATS_VERSION };
+    let program = signals
+        .unless_stopped(async { spawn_blocking(move || nats_server::locate(&home, &sources, &least)).await? })
+        .await?;
     let data = DataFolder::claim(settings.data.clone())?;
     let (door, access) = match &settings.reach {
         Reach::Private => (Door::Private(uuid::Uuid::new_v4().simple().to_string()), None),

@@ -81,7 +81,7 @@ impl State {
 
 pub struct Coordinator {
     state: Arc<State>,
-    _chores: JoinSet<()>,
+    chores: JoinSet<()>,
 }
 
 impl Coordinator {
@@ -139,11 +139,11 @@ impl Coordinator {
         chores.spawn(requests::serve(state.clone()).await?);
         tokio::try_join!(state.farm.round_trip(), state.front_door.round_trip())?;
         tracing::info!(id = %state.id, "coordinator started");
-        Ok(Self { state, _chores: chores })
+        Ok(Self { state, chores })
     }
 
     /// Takes no more requests, and answers every one that it has.
-    pub async fn drain(self, out_of_time: &CancellationToken) {
+    pub async fn drain(mut self, out_of_time: &CancellationToken) {
         let State { requests, draining, giving_up, farm, front_door, .. } = &*self.state;
         draining.cancel();
         requests.close();
@@ -151,6 +151,7 @@ impl Coordinator {
             giving_up.cancel();
             let _ = tokio::time::timeout(2 * HEARTBEAT, requests.wait()).await;
         }
+        self.chores.shutdown().await;
         tokio::join!(farm.close(), front_door.close());
     }
 }

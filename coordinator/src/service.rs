@@ -59,7 +59,7 @@ pub async fn answer_discovery(state: Arc<State>) -> anyhow::Result<impl Future<O
 fn describe(state: &State, verb: &str, started: SystemTime) -> Option<Value> {
     let (names, counts) = (&state.farm.names, state.service.counts.lock().unwrap());
     let endpoints = ENDPOINTS.iter().zip(&*counts).map(|(subject, counts)| {
-        let mut endpoint = json!({"name": subject.trim_end_matches(".>"), "subject": names.request(subject), "queue_group": QUEUE_GROUP});
+        let mut endpoint = json!({"name": subject.trim_end_matches(['.', '>', '*']), "subject": names.request(subject), "queue_group": QUEUE_GROUP});
         if verb == "STATS" {
             let nanoseconds = counts.time.as_nanos().min(i64::MAX as u128) as u64;
             endpoint["num_requests"] = counts.requests.into();

@@ -198,7 +198,11 @@ async fn launch(settings: &NatsSettings) -> anyhow::Result<(Child, u16, Arc<Noti
         }
     }
     let cause = last_line.rsplit("[FTL] ").next().unwrap_or_default();
-    let hint = if cause.contains("Error listening") { "; stop what is using it, or give --port" } else { "" };
+    let hint = match () {
+        () if cause.contains("assign requested address") => "; give --listen an address of this machine",
+        () if cause.contains("Error listening") => "; stop what is using it, or give --port",
+        () => "",
+    };
     bail!("nats-server did not start: {cause}{hint}")
 }
 

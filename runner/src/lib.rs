@@ -8,6 +8,7 @@ mod engine;
 mod files;
 mod interrupt;
 pub mod onnx;
+mod panics;
 pub mod picture;
 mod session;
 mod trial;

@@ -1,12 +1,16 @@
 //! A model in ONNX Runtime, shared by all the slots of a runner.
 
+use std::borrow::Cow;
 use std::ffi::CString;
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use ort::AsPointer;
 use ort::memory::Allocator;
-use ort::value::{DynTensor, DynValue, DynValueTypeMarker, TensorElementType, ValueType};
+use ort::value::{DynTensor, DynValue, DynValueTypeMarker, TensorElementType, TensorRef, ValueType};
 use ortyard_shared::Failure;
 use ortyard_shared::capability::tensor::{Datatype, Elements, Tensor};
 use ortyard_shared::frames::{LoadOrder, Runtime};
@@ -31,6 +35,14 @@ const ELEMENT_TYPES: [(Datatype, TensorElementType); 14] = [
     (Datatype::Fp64, TensorElementType::Float64),
     (Datatype::Bytes, TensorElementType::String),
 ];
+
+/// A tensor as floats, whichever of `FP32`, `FP16` and `UINT8` the graph has for it.
+pub struct Floats<'a> {
+    pub name: &'a str,
+    pub datatype: Datatype,
+    pub shape: Vec<usize>,
+    pub values: Cow<'a, [f32]>,
+}
 
 pub struct Session {
     session: ort::session::Session,
@@ -63,18 +75,82 @@ impl Session {
 
     /// Returns the named outputs in order. A sequence becomes several tensors.
     pub fn run(&self, inputs: &[Tensor], outputs: &[&str]) -> Result<Vec<Tensor>, Failure> {
-        let _turn = self.card.as_ref().map(Mutex::lock);
-        self.try_run(inputs, outputs).map_err(|error| device::blame(error.code(), error.message(), self.card.is_some()))
+        let run = || {
+            let (allocator, mut tensors) = (Allocator::default(), Vec::with_capacity(outputs.len()));
+            let values: Vec<DynValue> =
+                inputs.iter().map(|tensor| to_value(tensor, &allocator)).collect::<Result<_, _>>()?;
+            let named = inputs.iter().map(|tensor| tensor.name.as_str()).zip(values.iter().map(AsPointer::ptr));
+            for (name, value) in outputs.iter().zip(self.call(named, outputs, &allocator)?) {
+                read_value(name, &value, &mut tensors)?;
+            }
+            Ok(tensors)
+        };
+        run().map_err(|error| self.blame(&error))
     }
 
-    fn try_run(&self, inputs: &[Tensor], outputs: &[&str]) -> ort::Result<Vec<Tensor>> {
-        let allocator = Allocator::default();
-        let values: Vec<DynValue> =
-            inputs.iter().map(|tensor| to_value(tensor, &allocator)).collect::<Result<_, _>>()?;
-        let names = inputs.iter().map(|tensor| tensor.name.as_str()).chain(outputs.iter().copied());
+    /// Copies no `FP32` tensor, going in or coming out.
+    pub fn run_floats<T>(
+        &self,
+        inputs: &[Floats<'_>],
+        output: &str,
+        read: impl FnOnce(Floats<'_>) -> T,
+    ) -> Result<T, Failure> {
+        let run = || {
+            let (allocator, mut borrowed, mut converted) = (Allocator::default(), Vec::new(), Vec::new());
+            for Floats { name, datatype, shape, values } in inputs {
+                let shape = shape.as_slice();
+                match datatype {
+                    Datatype::Fp16 => converted.push((
+                        *name,
+                        ort::value::Tensor::from_array((shape, Vec::<f16>::from_f32_slice(values)))?.into_dyn(),
+                    )),
+                    Datatype::Uint8 => {
+                        let bytes = Vec::from_iter(values.iter().map(|value| value.round() as u8));
+                        converted.push((*name, ort::value::Tensor::from_array((shape, bytes))?.into_dyn()));
+                    }
+                    _ => borrowed.push((*name, TensorRef::from_array_view((shape, &values[..]))?)),
+                }
+            }
+            let named = borrowed
+                .iter()
+                .map(|(name, value)| (*name, value.ptr()))
+                .chain(converted.iter().map(|(name, value)| (*name, value.ptr())));
+            let value = self.call(named, &[output], &allocator)?.remove(0);
+            let (datatype, values) = match value.dtype().tensor_type() {
+                Some(TensorElementType::Float16) => {
+                    (Datatype::Fp16, value.try_extract_tensor::<f16>()?.1.to_f32_vec().into())
+                }
+                Some(TensorElementType::Uint8) => {
+                    (Datatype::Uint8, value.try_extract_tensor::<u8>()?.1.iter().copied().map(f32::from).collect())
+                }
+                _ => (Datatype::Fp32, value.try_extract_tensor::<f32>()?.1.into()),
+            };
+            Ok(read(Floats {
+                name: output,
+                datatype,
+                shape: value.shape().iter().map(|&size| size as usize).collect(),
+                values,
+            }))
+        };
+        run().map_err(|error| self.blame(&error))
+    }
+
+    fn blame(&self, error: &ort::Error) -> Failure {
+        device::blame(error.code(), error.message(), self.card.is_some())
+    }
+
+    /// The values behind `inputs` have to outlive the call.
+    fn call<'a>(
+        &self,
+        inputs: impl Iterator<Item = (&'a str, *const ort::sys::OrtValue)>,
+        outputs: &[&'a str],
+        allocator: &Allocator,
+    ) -> ort::Result<Vec<DynValue>> {
+        let (inputs, value_pointers): (Vec<&str>, Vec<_>) = inputs.unzip();
+        let (names, _turn) = (inputs.iter().chain(outputs).copied(), self.card.as_ref().map(Mutex::lock));
         let names: Vec<CString> = names.map(CString::new).collect::<Result<_, _>>()?;
         let name_pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
-        let value_pointers: Vec<_> = values.iter().map(AsPointer::ptr).collect();
+
         let mut results = vec![ptr::null_mut(); outputs.len()];
         // SAFETY: the lists have the stated lengths and outlive the call. `ort` asks for `&mut` to
         // run, but ONNX Runtime allows concurrent runs of a session on its CPU provider.
@@ -89,13 +165,9 @@ impl Session {
                 outputs.len(),
                 results.as_mut_ptr(),
             ))?;
-            results.into_iter().map(|raw| Some(DynValue::from_ptr(NonNull::new(raw)?, Some(&allocator)))).collect()
+            results.into_iter().map(|raw| Some(DynValue::from_ptr(NonNull::new(raw)?, Some(allocator)))).collect()
         };
-        let mut tensors = Vec::with_capacity(outputs.len());
-        for (name, value) in outputs.iter().zip(results) {
-            read_value(name, &value.ok_or_else(|| unsupported(name))?, &mut tensors)?;
-        }
-        Ok(tensors)
+        outputs.iter().zip(results).map(|(name, value)| value.ok_or_else(|| unsupported(name))).collect()
     }
 }
 

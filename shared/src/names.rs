@@ -30,6 +30,11 @@ impl Names {
         format!("{}.{rest}", self.jetstream_api)
     }
 
+    /// A bucket's own subjects do not cross to another domain.
+    pub fn key_write(&self, subject: String) -> String {
+        if self.jetstream_api == JETSTREAM_API { subject } else { self.api(subject) }
+    }
+
     /// A server in the domain maps a request to its plain form before it checks permissions.
     pub fn api_forms(&self, rest: &str) -> Vec<String> {
         let mut forms = vec![self.api(rest), format!("{JETSTREAM_API}.{rest}")];

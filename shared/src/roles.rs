@@ -50,7 +50,12 @@ impl Role {
             // Nothing of JetStream: see `transfer`.
             Self::Client => {
                 let requests = ["run.>", "submit.>", "job.>", "blob.*", "transfer.>", "workers", "models", "status"];
-                ([ours(&requests), ours(&["cache.stats"]), plain(&["$SRV.>"])].concat(), Vec::new())
+                let services = vec![
+                    "$SRV.*".to_owned(),
+                    format!("$SRV.*.{}", names.prefix()),
+                    format!("$SRV.*.{}.*", names.prefix()),
+                ];
+                ([ours(&requests), ours(&["cache.stats"]), services].concat(), Vec::new())
             }
             Self::Worker => {
                 let news = ours(&["results.>", "reports.*", "farm.adverts", "farm.verdicts.*"]);

@@ -158,9 +158,13 @@ fn show(global: &Global, model: &ModelInfo) -> anyhow::Result<()> {
 
 fn add_options(rows: &mut Vec<[String; 2]>, label: &str, value: &Value) {
     match (value, TensorSpec::deserialize(value)) {
-        (_, Ok(tensor)) => rows.push([label.to_owned(), tensor.to_string()]),
+        // A picture's tensor has channels in place of a shape.
+        (_, Ok(tensor)) if value.get("channels").is_none() => rows.push([label.to_owned(), tensor.to_string()]),
         (Value::Object(fields), _) => {
             fields.iter().for_each(|(key, value)| add_options(rows, format!("{label} {key}").trim(), value));
+        }
+        (Value::Array(values), _) if values.iter().all(Value::is_number) && !values.is_empty() => {
+            rows.push([label.to_owned(), value.to_string()])
         }
         (Value::Array(values), _) => values.iter().for_each(|value| add_options(rows, label, value)),
         (Value::String(text), _) => rows.extend((!text.is_empty()).then(|| [label.to_owned(), text.clone()])),

@@ -70,7 +70,13 @@ fn listen_address(text: &str) -> anyhow::Result<Listen> {
         ),
         None => (bare(text), None),
     };
-    let address = (host(&name)?, 0).to_socket_addrs()?.min().context("the name has no address")?.ip();
+    let found = (host(&name)?, 0).to_socket_addrs()?.map(|found| found.ip());
+    let address = found.min_by_key(|address| (address.is_loopback(), *address)).context("the name has no address")?;
+    let is_meant = !address.is_loopback() || name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok();
+    anyhow::ensure!(
+        is_meant,
+        "here that name is {address}, which no other machine reaches; give --listen 0.0.0.0 --advertise {name}"
+    );
     Ok(Listen { address, port, name: Some(name).filter(|name| name.parse::<IpAddr>().is_err()) })
 }
 

@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 use ortyard_provision::nats_process::SYNCED_SERVER_NAME;
 use ortyard_shared::advert::Advert;
 use ortyard_shared::client::Client;
-use ortyard_shared::connection::{ConnectSettings, Connection, Login, MIN_NATS_VERSION};
+use ortyard_shared::connection::{ConnectSettings, Connection, MIN_NATS_VERSION};
 use ortyard_shared::limits::{MAX_RUN_QUEUE_BYTES, MIB};
 use ortyard_shared::roles::Role;
 use tokio::time::timeout;
@@ -32,10 +32,8 @@ const AFTER_CONNECTING: [&str; 7] = [
 ];
 
 pub async fn examine(global: &Global) -> (Vec<Check>, Option<Client>) {
-    let (settings, mut roles) = (global.connect.settings(), Role::ALL.to_vec());
-    if let Ok(ConnectSettings { login: Some(Login::Issued(issued)), .. }) = &settings {
-        roles = vec![issued.role];
-    }
+    let settings = global.connect.settings();
+    let roles = settings.as_ref().ok().and_then(ConnectSettings::role).map_or(Role::ALL.to_vec(), |role| vec![role]);
     let connected = timeout(CONNECT_WAIT, async { Connection::open_any_version(&settings?, "doctor").await }).await;
     let farm = match connected.unwrap_or_else(|_| Err(anyhow::anyhow!("NATS did not answer within {CONNECT_WAIT:?}"))) {
         Ok(farm) => farm,
@@ -96,7 +94,9 @@ pub async fn examine(global: &Global) -> (Vec<Check>, Option<Client>) {
 
 async fn jetstream(farm: &Connection) -> Check {
     let id = "nats.jetstream";
-    if !farm.nats.server_info().jetstream {
+    // In a domain, it may be on another server.
+    let asked = farm.names.api_forms("INFO");
+    if !farm.nats.server_info().jetstream && asked.len() == 1 {
         return Check::fail(id, "JetStream is off", "start the server with --jetstream and --store_dir");
     }
     match timeout(ANSWER_WAIT, farm.jetstream.query_account()).await {
@@ -111,7 +111,9 @@ async fn jetstream(farm: &Connection) -> Check {
             }
         }
         Ok(Err(error)) => Check::fail(id, error.to_string(), "enable JetStream for this account"),
-        Err(_) if farm.denied.borrow().contains(&farm.names.api("INFO")) => Check::skip(id, "this user may not ask"),
+        Err(_) if asked.iter().any(|subject| farm.denied.borrow().contains(subject)) => {
+            Check::skip(id, "this user may not ask")
+        }
         Err(_) => Check::fail(
             id,
             "JetStream does not answer",
@@ -129,7 +131,12 @@ async fn permissions(farm: &Connection, roles: &[Role]) -> Check {
     let _ = timeout(ANSWER_WAIT - STRAGGLER_WAIT, farm.round_trip()).await;
     tokio::time::sleep(STRAGGLER_WAIT).await;
     let denied = farm.denied.borrow();
-    let refused: Vec<_> = tried.iter().filter(|(_, subject)| denied.contains(subject)).collect();
+    let refused: Vec<_> = tried
+        .iter()
+        .filter(|(_, subject)| {
+            denied.contains(subject) || denied.contains(&subject.replace(farm.names.jetstream_api(), "$JS.API"))
+        })
+        .collect();
     let details = refused
         .iter()
         .map(|(role, subject)| format!("the role {role} needs {}", subject.replace(nobody.as_str(), "*")));

@@ -87,7 +87,8 @@ fn frames_on_disk(path: &str) -> anyhow::Result<Frames> {
 impl FrameFlags {
     /// Whether the command has workers open its files. Otherwise it sends their bytes.
     pub fn apply_to(&self, inputs: &InputFiles, out: Option<&Path>) -> bool {
-        let is_of_pictures = inputs.files.iter().all(|file| Format::of_path(file).is_some());
+        let is_of_pictures =
+            inputs.files.iter().all(|file| Format::of_path(file).is_some() || file.to_string_lossy().ends_with('*'));
         *self != Self::default()
             || inputs.files.iter().any(|file| is_sequence(file))
             || (is_of_pictures && out.is_some_and(is_folder))

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use ortyard_provision::Home;
-use ortyard_provision::access::credentials_file;
+use ortyard_provision::access::own_credentials_file;
 use ortyard_shared::Name;
 use ortyard_shared::connection::{ConnectSettings, Login};
 use ortyard_shared::credentials::Credentials;
-use ortyard_shared::roles::Role;
 
 const USUAL_SERVER: &str = "nats://127.0.0.1:4222";
 pub const JOIN_VARIABLE: &str = "ORTYARD_JOIN";
@@ -46,6 +46,9 @@ pub struct ConnectFlags {
     /// Its key [default: in the same file]
     #[arg(long, global = true, env = "NATS_KEY", value_name = "FILE")]
     tls_key: Option<PathBuf>,
+    /// Begin with the TLS handshake, for a server with handshake_first
+    #[arg(long, global = true, env = "NATS_TLS_FIRST", value_parser = BoolishValueParser::new())]
+    tls_first: bool,
     /// Replaces _INBOX in reply subjects
     #[arg(long, global = true, env = "NATS_INBOX_PREFIX", value_name = "SUBJECT")]
     inbox_prefix: Option<String>,
@@ -82,6 +85,7 @@ impl ConnectFlags {
                 .tls_cert
                 .clone()
                 .map(|certificate| (certificate.clone(), self.tls_key.clone().unwrap_or(certificate))),
+            tls_first: self.tls_first,
             inbox_prefix: self.inbox_prefix.clone(),
             jetstream_domain: self.js_domain.clone(),
             ..usual
@@ -111,7 +115,7 @@ impl ConnectFlags {
             Login::Token(token)
         } else {
             // Whoever runs `up --listen` here is its admin.
-            let own = Home::from_environment().ok().map(|home| credentials_file(&home.data(), Role::Admin));
+            let own = Home::from_environment().ok().map(|home| own_credentials_file(&home.data()));
             let own = own.filter(|file| server.is_none() && file.exists());
             return Ok(own.map(|file| issued_in(&file)).transpose()?.flatten().map(Login::Issued));
         }))

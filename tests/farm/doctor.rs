@@ -117,7 +117,7 @@ async fn a_damaged_library_model_or_home_is_named() {
     );
 }
 
-async fn server_with(folder: &Path, config: &str) -> (tokio::process::Child, String) {
+pub async fn server_with(folder: &Path, config: &str) -> (tokio::process::Child, String) {
     let mut command = tokio::process::Command::new(tokio::task::spawn_blocking(process::nats_server).await.unwrap());
     command
         .args(["-a", "127.0.0.1", "-p", "-1", "-c"])

@@ -166,6 +166,8 @@ async fn the_coordinator_is_a_nats_service() {
         [&info["type"], &info["name"], &info["endpoints"][0]["subject"]],
         ["io.nats.micro.v1.info_response", "ortyard", "ortyard.run.>"]
     );
+    let names = info["endpoints"].as_array().unwrap().iter().map(|endpoint| endpoint["name"].as_str().unwrap());
+    assert!(names.clone().all(|name| name.parse::<ortyard_shared::Name>().is_ok()), "{names:?}");
     let run = &ask(format!("$SRV.STATS.ortyard.{}", info["id"].as_str().unwrap())).await["endpoints"][0];
     assert_eq!([&run["num_requests"], &run["num_errors"]], [1, 1]);
 }

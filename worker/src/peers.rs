@@ -1,11 +1,12 @@
 //! The other workers, as far as a job that has gone wrong here needs them.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use ortyard_shared::advert::{Advert, WorkerState};
 use ortyard_shared::client::Client;
+use ortyard_shared::job::JobSpec;
 use ortyard_shared::lane::Lane;
 use ortyard_shared::limits::HEARTBEAT;
 use ortyard_shared::{Digest, Failure, Name};
@@ -18,25 +19,31 @@ type Answer = Result<Arc<[Advert]>, Failure>;
 #[derive(Default)]
 pub struct Peers(tokio::sync::Mutex<Option<(Instant, Answer)>>);
 
-async fn list(state: &State) -> Answer {
-    let mut last = state.peers.0.lock().await;
-    if let Some((_, answer)) = last.as_ref().filter(|(asked, _)| asked.elapsed() < HEARTBEAT) {
+async fn list(state: &State, max_age: Duration) -> Answer {
+    let (called, mut last) = (Instant::now(), state.peers.0.lock().await);
+    if let Some((_, answer)) = last.as_ref().filter(|(asked, _)| {
+        called.saturating_duration_since(*asked) < max_age.clamp(Duration::from_nanos(1), HEARTBEAT)
+    }) {
         return answer.clone();
     }
     let answer = Client::from(state.farm.clone()).workers().await.map(Arc::from);
     last.insert((Instant::now(), answer)).1.clone()
 }
 
-/// Whether a worker other than this one, and than those in `tried`, pulls from the lane.
-pub async fn any_other_serves(state: &State, lane: &Lane, tried: &[&Name]) -> Result<bool, Failure> {
+/// Whether a worker other than this one, and than those in `tried`, pulls from the lane. None
+/// that was up when the job was admitted is missed.
+pub async fn any_other_serves(state: &State, lane: &Lane, job: &JobSpec, tried: &[&Name]) -> Result<bool, Failure> {
     let serves = |peer: &Advert| {
         peer.state == WorkerState::Ready && peer.fits(&lane.placement) && peer.rest_from(&lane.digest).is_none()
     };
-    Ok(list(state).await?.iter().any(|peer| peer.id != state.id && !tried.contains(&&peer.id) && serves(peer)))
+    Ok(list(state, job.admitted_us.elapsed())
+        .await?
+        .iter()
+        .any(|peer| peer.id != state.id && !tried.contains(&&peer.id) && serves(peer)))
 }
 
 pub async fn is_alive(state: &State, worker: &Name) -> Result<bool, Failure> {
-    Ok(*worker == state.id || list(state).await?.iter().any(|peer| peer.id == *worker))
+    Ok(*worker == state.id || list(state, HEARTBEAT).await?.iter().any(|peer| peer.id == *worker))
 }
 
 pub async fn tell_of_success(state: &State, failed_on: &Name, model: &Digest) {

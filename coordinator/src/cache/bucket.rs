@@ -64,7 +64,7 @@ impl Bucket {
         if self.is_resting() {
             return None;
         }
-        let subject = format!("$JS.API.DIRECT.GET.{}.{}", self.config.name, self.subject(key));
+        let subject = self.farm.names.api(format_args!("DIRECT.GET.{}.{}", self.config.name, self.subject(key)));
         match self.farm.nats.send_request(subject, Request::new().timeout(Some(ANSWER_WAIT))).await {
             Ok(reply) if reply.status == Some(StatusCode::NOT_FOUND) => None,
             Ok(reply) => bundle::decode(&reply.payload).ok(),
@@ -86,7 +86,7 @@ impl Backend for Bucket {
     }
 
     fn put(&self, key: CacheKey, entry: Entry) -> BoxFuture<'_, ()> {
-        self.farm.tell(self.subject(key), bundle::encode(&entry)).boxed()
+        self.farm.tell(self.farm.names.key_write(self.subject(key)), bundle::encode(&entry)).boxed()
     }
 
     fn clear(&self) -> BoxFuture<'_, bool> {

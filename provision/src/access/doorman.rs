@@ -14,6 +14,8 @@ use serde_json::{Value, json};
 use super::Access;
 
 const REQUESTS: &str = "$SYS.REQ.USER.AUTH";
+/// Whoever knows a name can read its replies, so a person's own will not do.
+const UNGUESSABLE: usize = 16;
 /// The account of a server that names none.
 const ACCOUNT: &str = "$G";
 
@@ -38,10 +40,10 @@ impl Access {
             ["user", "pass"].map(|field| request["connect_opts"][field].as_str().unwrap_or_default());
         // By their hashes, so that the time it takes tells nothing.
         let is_known = Digest::of(password.as_bytes()) == Digest::of(self.secrets.client_password.as_bytes());
-        let mut verdict = match (is_known, user.parse::<Name>()) {
+        let mut verdict = match (is_known, user.len() >= UNGUESSABLE && user.parse::<Name>().is_ok()) {
             (false, _) => json!({"error": "the credentials are not this farm's"}),
-            (_, Err(_)) => json!({"error": "a client's user name has to be 1 to 64 letters, digits, `_` and `-`"}),
-            (true, Ok(_)) => {
+            (_, false) => json!({"error": "a client's user name has to be 16 to 64 random letters and digits"}),
+            (true, true) => {
                 let permissions = Role::Client.permissions(&self.names, &Role::Client.inbox_prefix(user));
                 let rights = json!({
                     "pub": permissions.publish, "sub": permissions.subscribe,

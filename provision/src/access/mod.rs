@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 const FOLDER: &str = "access";
+const OWN_FILE: &str = "own.creds";
 const SECRETS_FILE: &str = "secrets.json";
 /// A busy machine must not turn its own workers away.
 const HANDSHAKE_SECONDS: u32 = 10;
@@ -49,9 +50,18 @@ pub fn credentials_file(data: &Path, role: Role) -> PathBuf {
     data.join(FOLDER).join(format!("{role}.creds"))
 }
 
+/// An admin's, for this machine. They are there while the farm is up.
+pub fn own_credentials_file(data: &Path) -> PathBuf {
+    data.join(FOLDER).join(OWN_FILE)
+}
+
 /// For a farm that takes none any more. Its secrets stay, for the next time that it listens.
 pub fn withdraw_credentials(data: &Path) {
-    Role::ALL.into_iter().for_each(|role| _ = fs::remove_file(credentials_file(data, role)));
+    Role::ALL
+        .map(|role| credentials_file(data, role))
+        .into_iter()
+        .chain([own_credentials_file(data)])
+        .for_each(|file| _ = fs::remove_file(file));
 }
 
 /// Whole or not at all, and never readable by another user.
@@ -177,6 +187,13 @@ impl Access {
         let write = |role| {
             write_private(&credentials_file(data, role), &serde_json::to_vec_pretty(&self.credentials(role, port))?)
         };
-        Role::ALL.into_iter().try_for_each(write)
+        Role::ALL.into_iter().try_for_each(write)?;
+        write_private(&own_credentials_file(data), &serde_json::to_vec(&self.own_credentials(Role::Admin, port))?)
+    }
+}
+
+impl Drop for Access {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.folder.join(OWN_FILE));
     }
 }

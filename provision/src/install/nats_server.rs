@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, anyhow, ensure};
-use ortyard_shared::connection::{MIN_NATS_VERSION, is_new_enough};
+use ortyard_shared::connection::{Version, is_at_least};
 
 use super::catalogue::Package;
 use super::{Sources, archive};
@@ -17,17 +17,18 @@ use crate::{download, staging};
 
 pub const NATS_SERVER_VARIABLE: &str = "ORTYARD_NATS_SERVER";
 
-pub fn locate(home: &Home, sources: &Sources) -> anyhow::Result<PathBuf> {
+pub fn locate(home: &Home, sources: &Sources, least: &Version) -> anyhow::Result<PathBuf> {
     if let Some(given) = path_in(NATS_SERVER_VARIABLE) {
-        check_version(&given).with_context(|| format!("cannot use {NATS_SERVER_VARIABLE}={}", given.display()))?;
+        check_version(&given, least)
+            .with_context(|| format!("cannot use {NATS_SERVER_VARIABLE}={}", given.display()))?;
         return Ok(given);
     }
     let on_path = PathBuf::from("nats-server");
-    if check_version(&on_path).is_ok() {
+    if check_version(&on_path, least).is_ok() {
         return Ok(on_path);
     }
     install(home, sources).map_err(|error| {
-        anyhow!("{error:#}\nPut nats-server {MIN_NATS_VERSION} or later on PATH, or name it in {NATS_SERVER_VARIABLE}")
+        anyhow!("{error:#}\nPut nats-server {least} or later on PATH, or name it in {NATS_SERVER_VARIABLE}")
     })
 }
 
@@ -89,10 +90,10 @@ pub(super) fn obtain(platform: Option<Platform>, sources: &Sources, scratch: &Pa
         .map_err(|not_built| anyhow!("{not_released:#}\n  `go install`: {not_built:#}"))
 }
 
-fn check_version(program: &Path) -> anyhow::Result<()> {
+fn check_version(program: &Path, least: &Version) -> anyhow::Result<()> {
     let printed = output_of(Command::new(program).arg("--version"))?;
     let version = printed.trim().strip_prefix("nats-server: v").context("it is not nats-server")?;
-    ensure!(is_new_enough(version), "nats-server {version} is too old: ortyard needs {MIN_NATS_VERSION} or later");
+    ensure!(is_at_least(version, least), "nats-server {version} is too old: ortyard needs {least} or later");
     Ok(())
 }
 

@@ -122,13 +122,13 @@ impl Preprocessor {
 
 impl Preparation {
     /// Red, green and blue, each of the crop's size.
-    pub fn apply(&self, picture: Picture) -> Result<Vec<Vec<f32>>, ortyard_shared::Failure> {
+    pub fn apply(&self, picture: Picture) -> Result<Vec<f32>, ortyard_shared::Failure> {
         crate::picture::check_size(picture.frame, 0)?;
         let (size, is_premultiplied) = (picture.frame, picture.is_premultiplied);
         let resized =
             self.shortest_edge.map_or(self.resize.size(), |short| size.map(|side| short * side / size[0].min(size[1])));
         // A sliver of a picture grows very long.
-        crate::picture::check_size(resized, 0)?;
+        crate::picture::check_size([resized[0], resized[1].max(size[1])], 0)?;
         let filter = match self.filter {
             Filter::Bilinear => FilterType::Bilinear,
             Filter::Bicubic => FilterType::CatmullRom,
@@ -139,8 +139,8 @@ impl Preparation {
         let colour = Picture { alpha: None, ..picture }.shown(Depth::U8, is_premultiplied, false).colour;
         let small: Vec<Plane> = colour.iter().map(|plane| plane.resized(resized, filter)).collect();
         let normalised = |(plane, index): (&Plane, usize)| {
-            plane.window(crop).into_iter().map(|value| (value - self.mean[index]) / self.std[index]).collect()
+            plane.window(crop).into_iter().map(move |value| (value - self.mean[index]) / self.std[index])
         };
-        Ok(small.iter().cycle().zip(0..3).map(normalised).collect())
+        Ok(small.iter().cycle().zip(0..3).flat_map(normalised).collect())
     }
 }

@@ -52,12 +52,7 @@ pub fn serve<M: Model>(
     spare_thread: bool,
     Link { mut orders, outbox }: Link,
 ) -> anyhow::Result<()> {
-    // A runner with a dead slot would hold its jobs for ever; a dead runner's jobs are run again.
-    let print_panic = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        print_panic(panic);
-        exit_now(101)
-    }));
+    crate::panics::end_the_process();
     let interrupts: Vec<Interrupt> =
         (0..slots + usize::from(spare_thread)).map(|_| Interrupt::new()).collect::<Result<_, _>>()?;
     let (queue, reported_busy) = (Mutex::new(Queue::new(&interrupts, slots)), AtomicUsize::new(0));

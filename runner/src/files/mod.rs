@@ -56,19 +56,29 @@ impl Place {
         let within = roots
             .iter()
             .filter_map(|(given, real)| Some(real.join(here.strip_prefix(given).or(here.strip_prefix(real)).ok()?)));
-        let mut real = within.min_by_key(|path| path.as_os_str().len()).ok_or_else(|| denied(&path, rules))?;
-        // A handle follows no absolute link, even into an allowed folder. With `..`, whether this
-        // succeeds would tell what exists outside.
-        if !real.components().any(|part| part == Component::ParentDir) {
-            real = resolved(&real);
-        }
-        let holders = roots.iter().filter_map(|(_, root)| Some((root, real.strip_prefix(root).ok()?)));
-        let (root, within) =
-            holders.min_by_key(|(root, _)| root.as_os_str().len()).ok_or_else(|| denied(&path, rules))?;
-        let root = Dir::open_ambient_dir(root, cap_std::ambient_authority()).map_err(|error| {
-            Failure::new(Code::FileError, format!("cannot open the allowed folder {root:?}: {error}"))
-        })?;
-        Ok(Self { path, root, within: within.to_owned() })
+        let real = within.min_by_key(|path| path.as_os_str().len()).ok_or_else(|| denied(&path, rules))?;
+        let open = |real: &Path| {
+            let holders = roots.iter().filter_map(|(_, root)| Some((root, real.strip_prefix(root).ok()?)));
+            let (root, within) =
+                holders.min_by_key(|(root, _)| root.as_os_str().len()).ok_or_else(|| denied(&path, rules))?;
+            let handle = Dir::open_ambient_dir(root, cap_std::ambient_authority()).map_err(|error| {
+                Failure::new(Code::FileError, format!("cannot open the allowed folder {root:?}: {error}"))
+            })?;
+            Ok((root, Self { path: path.clone(), root: handle, within: within.to_owned() }))
+        };
+        // Up to its last `..`, a path is followed by the handle, which tells nothing of what exists
+        // outside. It has to exist, or making it would change which file the path means.
+        let real = match real.ancestors().find(|start| start.ends_with(Component::ParentDir)) {
+            None => real,
+            Some(start) => {
+                let (root, place) = open(start)?;
+                let folder =
+                    place.root.canonicalize(&place.within).map_err(|error| place.fault("find the folder of", error))?;
+                root.join(folder).join(real.strip_prefix(start).expect("it is an ancestor"))
+            }
+        };
+        // A handle follows no absolute link, even into an allowed folder.
+        open(&resolved(&real)).map(|(_, place)| place)
     }
 
     fn fault(&self, doing: &str, error: io::Error) -> Failure {

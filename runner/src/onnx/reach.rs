@@ -114,7 +114,14 @@ fn through(node: &Node, inputs: &[Reach], constants: &HashMap<&str, &Tensor>) ->
         }
         "GlobalAveragePool" => (0.0, f64::INFINITY, false),
         "InstanceNormalization" => (1.0, f64::INFINITY, false),
-        "Identity" | "Transpose" | "Pad" | "Slice" | "Split" => (1.0, 0.0, true),
+        "Pad" => {
+            let pads = constant(1)
+                .into_iter()
+                .flat_map(|pads| pads.raw_data.as_chunks().0)
+                .map(|pad| i64::from_le_bytes(*pad));
+            (1.0, pads.max().map(|pad| pad as f64).or(largest("pads")).unwrap_or(0.0).max(0.0), true)
+        }
+        "Identity" | "Transpose" | "Slice" | "Split" => (1.0, 0.0, true),
         "Add" | "Sub" | "Sum" | "Concat" => (1.0, 0.0, all_vary),
         "Mul" => (1.0, 0.0, inputs.len() == 1),
         other => POINTWISE.contains(&other).then_some((1.0, 0.0, false))?,

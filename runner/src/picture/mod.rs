@@ -14,6 +14,8 @@ use ortyard_shared::limits::{MAX_PICTURE_BYTES, MAX_PIXELS};
 use ortyard_shared::{Code, Failure};
 pub use plane::{Depth, Plane, Rect, resize};
 
+/// A matte may overshoot a little.
+const NEARLY_UNIT: std::ops::RangeInclusive<f32> = -0.25..=1.25;
 pub const FORMATS: &str = "PNG, JPEG, TIFF, WebP or OpenEXR";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,29 +137,24 @@ impl Picture {
     pub fn shown(self, depth: Depth, is_premultiplied: bool, is_data: bool) -> Self {
         let frame = self.frame;
         let (picture, curve) = (self.laid_at([0, 0], frame), Curve::of(depth));
-        let changes_alpha = picture.is_premultiplied != is_premultiplied && !is_data;
+        let changes_alpha =
+            !is_data && (picture.is_premultiplied != is_premultiplied || (is_premultiplied && picture.curve != curve));
         let alpha = picture.alpha.as_ref().filter(|_| changes_alpha).map(|alpha| alpha.floats());
         let convert = |plane: &Arc<Plane>, is_colour: bool| {
             if plane.depth == depth && !(is_colour && (picture.curve != curve || alpha.is_some())) {
                 return plane.clone();
             }
             let mut values = plane.floats();
-            match &alpha {
-                _ if !is_colour => {}
-                None => picture.curve.convert(curve, &mut values),
-                Some(alpha) => {
-                    picture.curve.convert(Curve::Linear, &mut values);
-                    for (value, alpha) in values.iter_mut().zip(alpha) {
-                        *value *= if is_premultiplied {
-                            *alpha
-                        } else if *alpha > 0.0 {
-                            1.0 / alpha
-                        } else {
-                            1.0
-                        };
-                    }
-                    Curve::Linear.convert(curve, &mut values);
-                }
+            if is_colour {
+                // Each file's alpha applies to its values as they are stored.
+                let alphas = |applies: bool| alpha.iter().filter(move |_| applies).flatten();
+                values
+                    .iter_mut()
+                    .zip(alphas(picture.is_premultiplied))
+                    .filter(|(_, alpha)| **alpha > 0.0)
+                    .for_each(|(value, alpha)| *value /= alpha);
+                picture.curve.convert(curve, &mut values);
+                values.iter_mut().zip(alphas(is_premultiplied)).for_each(|(value, alpha)| *value *= alpha);
             }
             Arc::new(Plane::of_floats(frame, depth, &values))
         };
@@ -242,7 +239,17 @@ impl Document {
     /// The file with one layer changed. In another format, it is that layer alone.
     pub fn encode(mut self, layer: Option<&str>, change: Change, format: Format) -> anyhow::Result<Vec<u8>> {
         let (before, Change { colour, scale, is_data }) = (self.picture(layer)?, change);
-        let (size, depth) = (colour[0].size(), format.depth_for(before.colour[0].depth));
+        let size = colour[0].size();
+        let holds_floats = is_data && matches!(format, Format::Exr | Format::Tiff);
+        let depth = if holds_floats { Depth::F32 } else { format.depth_for(before.colour[0].depth) };
+        if is_data
+            && !holds_floats
+            && let Some(value) = colour[0].floats().into_iter().find(|value| !NEARLY_UNIT.contains(value))
+        {
+            anyhow::bail!(
+                "the model gave {value}, and {format:?} holds 0 to 1; write OpenEXR or TIFF, or add the model with another --output-range"
+            );
+        }
         let picture = Picture {
             colour: colour.into_iter().map(Arc::new).collect(),
             alpha: before
@@ -254,7 +261,7 @@ impl Document {
         };
         let (is_same, is_premultiplied) = (format == self.format, picture.is_premultiplied);
         match (self.content, format) {
-            (Content::Exr(file), Format::Exr) => file.with_layer(layer, picture, scale)?.write(),
+            (Content::Exr(file), Format::Exr) => file.with_layer(layer, picture, scale, is_data)?.write(),
             (_, Format::Exr) => exr::File::of(picture.shown(depth, true, is_data)).write(),
             (content, _) => {
                 check_size(picture.frame, 0)?;

@@ -122,15 +122,21 @@ impl Plane {
         self.window(Rect::of_size(self.size()))
     }
 
-    /// Beyond the plane, its last row and column repeat.
     pub fn window(&self, rect: Rect) -> Vec<f32> {
-        let (mut values, inside) = (vec![0.0; rect.width * rect.height], rect.width.min(self.width - rect.x));
-        for (row, y) in values.chunks_mut(rect.width).zip(rect.y..) {
+        let mut values = Vec::with_capacity(rect.width * rect.height);
+        self.append_window(rect, &mut values);
+        values
+    }
+
+    /// Beyond the plane, its last row and column repeat.
+    pub fn append_window(&self, rect: Rect, values: &mut Vec<f32>) {
+        let (mut row, inside) = (vec![0.0; rect.width], rect.width.min(self.width - rect.x));
+        for y in rect.y..rect.y + rect.height {
             self.read(y.min(self.height - 1) * self.width + rect.x, &mut row[..inside]);
             let last = row[inside - 1];
             row[inside..].fill(last);
+            values.extend_from_slice(&row);
         }
-        values
     }
 
     /// Copies in a plane of the same depth, with its corner at `at`. What falls outside is left out.
@@ -163,21 +169,22 @@ impl Plane {
 
     pub fn resized(&self, to: [usize; 2], filter: FilterType) -> Self {
         if self.depth != Depth::U8 {
-            return Self::of_floats(to, self.depth, &resize(self.floats(), self.size(), to, filter));
+            return Self::of_floats(to, self.depth, &resize(&self.floats(), self.size(), to, filter));
         }
-        let mut resized = Self::blank(to, Depth::U8);
-        resize_as::<pixels::U8>((self.bytes(), self.size()), (resized.bytes_mut(), to), filter);
-        resized
+        // As Pillow does it, across and then down: the rounding between the two moves a classifier's scores.
+        let pass = |plane: &Self, to| {
+            let mut resized = Self::blank(to, Depth::U8);
+            resize_as::<pixels::U8>((plane.bytes(), plane.size()), (resized.bytes_mut(), to), filter);
+            resized
+        };
+        pass(&pass(self, [to[0], self.height]), to)
     }
 }
 
-pub fn resize(values: Vec<f32>, from: [usize; 2], to: [usize; 2], filter: FilterType) -> Vec<f32> {
-    if from == to {
-        return values;
-    }
+pub fn resize(values: &[f32], from: [usize; 2], to: [usize; 2], filter: FilterType) -> Vec<f32> {
     let mut resized = vec![0.0f32; to[0] * to[1]];
     resize_as::<pixels::F32>(
-        (bytemuck::cast_slice(&values), from),
+        (bytemuck::cast_slice(values), from),
         (bytemuck::cast_slice_mut(&mut resized), to),
         filter,
     );

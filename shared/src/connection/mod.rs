@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use async_nats::{ConnectErrorKind, Event, ServerAddr, ServerInfo, jetstream};
 pub use denials::Denials;
-use semver::Version;
+pub use semver::Version;
 pub use settings::{ConnectSettings, Login};
 use tokio::sync::watch;
 
@@ -18,6 +18,8 @@ use crate::names::Names;
 /// Older servers lose track of work-queue messages, or lack atomic batches.
 pub const MIN_NATS_VERSION: Version = Version::new(2, 14, 1);
 
+/// Older servers let a worker aim a reply at the JetStream API, and so use it as an admin could.
+pub const MIN_GUARDED_NATS_VERSION: Version = Version::new(2, 15, 3);
 /// After three of these in silence a server is taken to be frozen or cut off, and another is tried.
 const FARM_PING: Duration = Duration::from_secs(2);
 /// A client may be sending a large message over a slow line.
@@ -44,7 +46,7 @@ impl Connection {
     pub fn check_version(&self) -> anyhow::Result<String> {
         let ServerInfo { version, host, port, .. } = self.nats.server_info();
         ensure!(
-            is_new_enough(&version),
+            is_at_least(&version, &MIN_NATS_VERSION),
             "nats-server {version} at {host}:{port} is too old: ortyard needs {MIN_NATS_VERSION} or later"
         );
         Ok(version)
@@ -79,8 +81,10 @@ impl Connection {
                     ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
                         "give credentials that it knows, such as --creds"
                     }
-                    _ if error.to_string().contains("certificate") => {
-                        "give the farm's credentials with --creds, or its authority with --tls-ca"
+                    kind if kind == ConnectErrorKind::Tls
+                        || error.to_string().to_lowercase().contains("certificate") =>
+                    {
+                        "check --creds, or the files of --tls-ca, --tls-cert and --tls-key"
                     }
                     _ => "start a farm with `ortyard up`, or set --server",
                 };
@@ -123,9 +127,9 @@ impl Connection {
     }
 }
 
-/// Whether ortyard runs on this version of nats-server, written as `2.15.3` or `v2.15.3`.
-pub fn is_new_enough(version: &str) -> bool {
-    Version::parse(version.trim_start_matches('v')).is_ok_and(|version| version >= MIN_NATS_VERSION)
+/// `version` is written as `2.15.3` or `v2.15.3`.
+pub fn is_at_least(version: &str, least: &Version) -> bool {
+    Version::parse(version.trim_start_matches('v')).is_ok_and(|version| version >= *least)
 }
 
 fn log_event(role: &str, event: Event) {

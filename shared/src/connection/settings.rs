@@ -23,6 +23,7 @@ pub struct ConnectSettings {
     pub tls_ca: Option<PathBuf>,
     /// A certificate and its key, for a server that asks for one.
     pub tls_identity: Option<(PathBuf, PathBuf)>,
+    pub tls_first: bool,
     pub inbox_prefix: Option<String>,
     pub jetstream_domain: Option<String>,
 }
@@ -56,6 +57,7 @@ impl ConnectSettings {
             login: None,
             tls_ca: None,
             tls_identity: None,
+            tls_first: false,
             inbox_prefix: None,
             jetstream_domain: None,
         }
@@ -63,6 +65,15 @@ impl ConnectSettings {
 
     pub fn names(&self) -> Names {
         Names::new(self.prefix.clone()).in_domain(self.jetstream_domain.as_deref())
+    }
+
+    /// The role that its credentials, or its inboxes, are for.
+    pub fn role(&self) -> Option<Role> {
+        match (&self.login, &self.inbox_prefix) {
+            (Some(Login::Issued(issued)), _) => Some(issued.role),
+            (_, Some(prefix)) => Role::ALL.into_iter().find(|role| prefix.starts_with(&role.inbox_prefix(""))),
+            _ => None,
+        }
     }
 
     /// With the prefix of the connection's inboxes.
@@ -99,6 +110,9 @@ impl ConnectSettings {
         }
         if let Some((certificate, key)) = self.tls_identity.clone() {
             options = options.add_client_certificate(certificate, key);
+        }
+        if self.tls_first {
+            options = options.tls_first();
         }
         let inboxes = inboxes.unwrap_or_else(|| "_INBOX".to_owned());
         ensure!(

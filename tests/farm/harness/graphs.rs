@@ -10,7 +10,7 @@ pub fn encode(model: &Model) -> Vec<u8> {
     model.encode_to_vec()
 }
 
-fn element_type(datatype: Datatype) -> i32 {
+pub fn element_type(datatype: Datatype) -> i32 {
     ELEMENT_TYPES.iter().find(|(known, _)| *known == datatype).unwrap().1
 }
 
@@ -68,7 +68,7 @@ pub fn double() -> Model {
 }
 
 /// Makes `end` from `start` in `steps` steps.
-fn repeat() -> Node {
+pub fn repeat() -> Node {
     let body = graph(
         vec![value("step", Int64, &[]), value("go", Bool, &[]), value("before", Fp32, &[4096])],
         vec![],

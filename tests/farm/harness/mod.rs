@@ -1,6 +1,7 @@
 pub mod downloads;
 pub mod graphs;
 pub mod nvidia;
+pub mod pictures;
 pub mod process;
 pub mod tables;
 pub mod toys;
@@ -16,11 +17,14 @@ use ortyard_runner::onnx::proto::Model;
 
 use ortyard_shared::client::Client;
 use ortyard_shared::connection::ConnectSettings;
+use ortyard_shared::credentials::Credentials;
 pub use process::{Daemon, Ran, ortyard, signal};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 use tempfile::TempDir;
 
+/// Only of a farm that listens.
+const ADMIN: &str = "data/access/admin.creds";
 pub const MINILM: &str = "Xenova/all-MiniLM-L6-v2";
 /// Only ends a test that would otherwise hang.
 pub const PATIENCE: Duration = Duration::from_secs(180);
@@ -55,7 +59,13 @@ impl Farm {
 
     pub async fn of(up: Daemon, folder: TempDir) -> Self {
         let url = up.ready_line.rsplit(' ').next().unwrap().to_owned();
-        Self { client: Client::connect(&ConnectSettings::new(&url)).await.unwrap(), up, url, folder }
+        let admin = std::fs::read(folder.path().join(ADMIN)).ok().map(|json| Credentials::from_json(&json).unwrap());
+        Self {
+            client: Client::connect(&admin.map_or(ConnectSettings::new(&url), Into::into)).await.unwrap(),
+            up,
+            url,
+            folder,
+        }
     }
 
     pub fn nats(&self) -> &async_nats::Client {
@@ -72,7 +82,8 @@ impl Farm {
 
     /// Runs a command against this farm, in its folder.
     pub async fn cli(&self, arguments: &[&str]) -> Ran {
-        Ran::of(ortyard().args(arguments).env("NATS_URL", &self.url).current_dir(self.folder.path())).await
+        let admin = Some(("NATS_CREDS", self.path(ADMIN))).filter(|(_, file)| file.exists());
+        Ran::of(ortyard().args(arguments).envs(admin).env("NATS_URL", &self.url).current_dir(self.folder.path())).await
     }
 
     pub async fn worker(&self, flags: &[&str]) -> Daemon {

@@ -124,7 +124,7 @@ impl Daemon {
 
     pub async fn try_start(command: &mut Command) -> Option<Self> {
         let mut daemon = Self::spawn(command);
-        let Some(ready_line) = BufReader::new(daemon.child.stdout.take().unwrap()).lines().next_line().await.unwrap()
+        let Some(ready_line) = BufReader::new(daemon.child.stdout.as_mut().unwrap()).lines().next_line().await.unwrap()
         else {
             while daemon.log.changed().await.is_ok() {}
             return None;
@@ -179,5 +179,10 @@ pub fn onnxruntime() -> std::path::PathBuf {
 
 /// Blocks.
 pub fn nats_server() -> std::path::PathBuf {
-    ortyard_provision::install::nats_server::locate(&ortyard_provision::Home::at(home()), &Default::default()).unwrap()
+    ortyard_provision::install::nats_server::locate(
+        &ortyard_provision::Home::at(home()),
+        &Default::default(),
+        &ortyard_shared::connection::MIN_NATS_VERSION,
+    )
+    .unwrap()
 }

@@ -67,7 +67,7 @@ async fn pause_after(state: &State, lane: &Lane, job: &Job, fault: &Failure) -> 
     // Only then is it sure that another worker gets the job, and not this one again.
     let steps_aside = is_busy || state.models.standing(&lane.digest, Instant::now()).is_closed;
     let goes_on = (waited < RUN_WITH_FAULTS && !is_busy)
-        || (steps_aside && peers::any_other_serves(state, lane, &[]).await.unwrap_or(false));
+        || (steps_aside && peers::any_other_serves(state, lane, &job.spec, &[]).await.unwrap_or(false));
     goes_on.then(|| (waited / 2).max(Duration::from_millis(10)))
 }
 

@@ -183,7 +183,8 @@ impl<L: Listener> Execution<'_, L> {
         }
         let is_failing = self.state.models.find(&self.lane.digest).is_some_and(|model| model.health().is_failing());
         if let Some(pause) = blame::pause_for_another(&self.history, &self.state.id, is_failing)
-            && Box::pin(peers::any_other_serves(self.state, self.lane, &blame::failed_on(&self.history))).await?
+            && Box::pin(peers::any_other_serves(self.state, self.lane, self.spec, &blame::failed_on(&self.history)))
+                .await?
         {
             return Ok(Some(Answer::PutBack(pause)));
         }

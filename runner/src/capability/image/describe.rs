@@ -8,6 +8,8 @@ use crate::capability::preprocessor::Preprocessor;
 use crate::describe::Candidate;
 use crate::onnx::reach::Reach;
 
+/// A mean and a deviation.
+const UNCHANGED: ([f32; 3], [f32; 3]) = ([0.0; 3], [1.0; 3]);
 const MOST_SCALE: usize = 16;
 /// A light model is quickest on tiles that stay in the processor's cache.
 const TILES: std::ops::RangeInclusive<usize> = 256..=1024;
@@ -64,6 +66,11 @@ fn ports(Candidate { graph, .. }: &Candidate<'_>) -> anyhow::Result<Ports> {
             |found: &Seen| found.port.channels <= 3 && (found.layout == input.layout || found.port.channels == 1);
         seen(spec, Some(&input)).filter(fits).with_context(|| no_picture(spec))
     };
+    for spec in masks.iter().chain(&pictures) {
+        ensure!(spec.shape.as_ref().is_none_or(|shape| shape.len() == 4), no_picture(spec));
+    }
+    let open_sides = main.shape.iter().flatten().skip(1).filter(|side| **side < 0).count();
+    ensure!(open_sides != 1, "{main} fixes one side of the picture and not the other");
     ensure!(masks.len() <= 1, "the graph has several masks");
     let (output, mask) = (beside(output)?, masks.first().map(|spec| beside(spec)).transpose()?);
     let others = pictures[1..].iter().map(|spec| beside(spec)).collect::<Result<_, _>>()?;
@@ -134,7 +141,14 @@ pub fn describe(candidate: &Candidate<'_>) -> anyhow::Result<Options> {
         .size
         .or(wishes.tile.map(Tile::size))
         .or(preprocessor.as_ref().and_then(Preprocessor::size).filter(|_| fit == Fit::Resize));
+    let stated = preprocessor.filter(|_| wishes.range.is_none());
+    let (mean, std) = stated.map_or(Ok(UNCHANGED), |found| found.normalisation(None))?;
+    let output_range = wishes.output_range.or(values.output_range);
     let missing: Vec<&str> = [
+        (
+            output_range.is_none() && !makes_data && (mean, std) != UNCHANGED,
+            "--output-range, its output's values for black and white",
+        ),
         (scale.is_none(), "--scale, how many times as wide its output is"),
         (range.is_none(), "--range, its values for black and white: 0:1 for most, or 0:255, or -1:1"),
         (transfer.is_none(), "--transfer: srgb if it was trained on photographs, linear if on renders, or none"),
@@ -176,9 +190,6 @@ pub fn describe(candidate: &Candidate<'_>) -> anyhow::Result<Options> {
     );
     let joined = wishes.extra_inputs.iter().map(|name| ExtraInput { name: name.clone(), port: None });
     let apart = others.into_iter().map(|other| ExtraInput { name: other.port.name.clone(), port: Some(other.port) });
-    let (mean, std) = preprocessor
-        .filter(|_| wishes.range.is_none())
-        .map_or(Ok(([0.0; 3], [1.0; 3])), |found| found.normalisation(None))?;
     Ok(Options {
         extras: joined.chain(apart).collect(),
         layout: input.layout,
@@ -192,11 +203,7 @@ pub fn describe(candidate: &Candidate<'_>) -> anyhow::Result<Options> {
         input: input.port,
         output: output.port,
         mask: mask.map(|mask| mask.port),
-        output_range: wishes.output_range.or(values.output_range).unwrap_or(if makes_data {
-            Range::UNIT
-        } else {
-            range
-        }),
+        output_range: output_range.unwrap_or(if makes_data { Range::UNIT } else { range }),
         tile: Tile { width, height },
         transfer,
         range,

@@ -17,7 +17,7 @@ use ortyard_shared::caller::json;
 use ortyard_shared::capability::Input;
 use ortyard_shared::capability::image::{PathInput, WrittenFile};
 use ortyard_shared::frames::{LoadOrder, OutputKind, PathRules};
-use patch::{Frame, Patch, Piece};
+use patch::{Frame, Piece};
 use source::Reader;
 use target::Target;
 
@@ -147,9 +147,11 @@ impl ImageModel {
             .map(|(_, mask)| source::aligned(mask, &picture, "mask").map(|mask| source::weights(&mask)))
             .transpose()?;
         // On the way to another format, values are rounded once, at the end.
-        let is_plain =
-            format == document.format && picture.colour.iter().all(|plane| plane.depth == picture.colour[0].depth);
-        Ok(Frame { depth: if is_plain { picture.colour[0].depth } else { Depth::F32 }, picture, mask, extras })
+        let is_plain = format == document.format
+            && !self.options.makes_data()
+            && picture.colour.iter().all(|plane| plane.depth == picture.colour[0].depth);
+        let depth = if is_plain { picture.colour[0].depth } else { Depth::F32 };
+        Ok(Frame::new(&self.options, picture, mask, extras, depth))
     }
 
     fn pieces(&self, frame: &Arc<Frame>) -> Vec<Piece> {
@@ -165,24 +167,6 @@ impl ImageModel {
             })
             .collect()
     }
-
-    fn assemble(&self, frame: &Frame, patches: Vec<Outcome<Self>>) -> Result<Change, Failure> {
-        let (scale, is_data) = (self.options.scale, self.options.makes_data());
-        let start = |old: &Arc<Plane>| match &frame.mask {
-            Some(_) if old.depth == frame.depth => Plane::clone(old),
-            Some(_) => Plane::of_floats(old.size(), frame.depth, &old.floats()),
-            None => Plane::blank(old.size().map(|side| side * scale), frame.depth),
-        };
-        let mut colour: Vec<Plane> = frame.picture.colour.iter().take(if is_data { 1 } else { 3 }).map(start).collect();
-        for patch in patches {
-            let Patch { at, first_colour, planes } = patch?;
-            colour[first_colour..]
-                .iter_mut()
-                .zip(planes)
-                .for_each(|(whole, part)| whole.paste(&part, [at.x as i64, at.y as i64]));
-        }
-        Ok(Change { colour, scale, is_data })
-    }
 }
 
 impl Model for ImageModel {
@@ -190,7 +174,7 @@ impl Model for ImageModel {
 
     type Request = Request;
     type Piece = Piece;
-    type Answer = Patch;
+    type Answer = ();
 
     fn budget(&self) -> Budget {
         Budget { cost: 0, padding: 0 }
@@ -201,7 +185,7 @@ impl Model for ImageModel {
         let picture = Picture::plain(vec![grey.clone().into(); 3], None);
         let (mask, extras) =
             (self.options.mask.as_ref().map(|_| grey), vec![picture.clone(); self.options.extras.len()]);
-        Ok((ALONE, self.pieces(&Arc::new(Frame { picture, mask, extras, depth: Depth::F32 })).remove(0)))
+        Ok((ALONE, self.pieces(&Arc::new(Frame::new(&self.options, picture, mask, extras, Depth::F32))).remove(0)))
     }
 
     fn split(&self, input: Input<'_>) -> Result<(Request, Vec<Part<Self>>), Failure> {
@@ -239,7 +223,7 @@ impl Model for ImageModel {
         Ok((Request::Run(Box::new(Work { source: Mutex::new(Some((document, frame))), layer, format, target })), parts))
     }
 
-    fn run(&self, pieces: &[&Piece]) -> Result<Vec<Patch>, Failure> {
+    fn run(&self, pieces: &[&Piece]) -> Result<Vec<()>, Failure> {
         pieces.iter().map(|piece| piece.run(&self.options, &self.session)).collect()
     }
 
@@ -247,13 +231,15 @@ impl Model for ImageModel {
         false
     }
 
-    fn output(&self, request: &Request, patches: Vec<Outcome<Self>>) -> Result<(OutputKind, Vec<u8>), Failure> {
+    fn output(&self, request: &Request, pieces: Vec<Outcome<Self>>) -> Result<(OutputKind, Vec<u8>), Failure> {
         let Work { source, layer, format, target } = match request {
             Request::Skipped(file) => return Ok((OutputKind::Json, json(file).into())),
             Request::Run(work) => &**work,
         };
         let (document, frame) = source.lock().expect("a panic ends the runner").take().expect("a job has one output");
-        let change = self.assemble(&frame, patches)?;
+        pieces.into_iter().collect::<Result<(), _>>()?;
+        let change =
+            Change { colour: frame.take_output(), scale: self.options.scale, is_data: self.options.makes_data() };
         drop(frame);
         let file =
             document.encode(layer.as_deref(), change, *format).map_err(|error| blame("write the picture", error))?;

@@ -1,24 +1,46 @@
-//! Runs the model on one cut of a frame.
+//! Runs the model on one cut of a frame, and puts the result into the frame's output.
 
+use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use ortyard_shared::capability::tensor::Datatype;
 use ortyard_shared::{Code, Failure};
 
-use super::options::{Fit, Options};
+use super::options::{self, Fit, Options};
 use super::tensors::{channels, tensor};
 use super::tiles::Cut;
-use crate::picture::{Depth, FilterType, Picture, Plane, Rect, resize};
-use crate::session::Session;
+use crate::picture::{Depth, FilterType, Picture, Plane, resize};
+use crate::session::{Floats, Session};
 
-/// All of one size.
 pub struct Frame {
     pub picture: Picture,
     pub mask: Option<Plane>,
     /// In the order of the model's.
-    pub extras: Vec<Picture>,
-    /// Of the output's planes.
-    pub depth: Depth,
+    extras: Vec<Picture>,
+    /// No two pieces write the same pixel.
+    output: Vec<Mutex<Plane>>,
+}
+
+impl Frame {
+    /// All are of one size. `depth` is that of the output.
+    pub fn new(options: &Options, picture: Picture, mask: Option<Plane>, extras: Vec<Picture>, depth: Depth) -> Self {
+        let start = |old: &Arc<Plane>| match &mask {
+            Some(_) if old.depth == depth => Plane::clone(old),
+            Some(_) => Plane::of_floats(old.size(), depth, &old.floats()),
+            None => Plane::blank(old.size().map(|side| side * options.scale), depth),
+        };
+        let output =
+            picture.colour.iter().take(if options.makes_data() { 1 } else { 3 }).map(start).map(Mutex::new).collect();
+        Self { picture, mask, extras, output }
+    }
+
+    pub fn take_output(&self) -> Vec<Plane> {
+        let take = |plane: &Mutex<Plane>| {
+            std::mem::replace(&mut *plane.lock().expect("a panic ends the runner"), Plane::blank([0, 0], Depth::U8))
+        };
+        self.output.iter().map(take).collect()
+    }
 }
 
 pub struct Piece {
@@ -28,93 +50,99 @@ pub struct Piece {
     pub colours: Range<usize>,
 }
 
-/// The output for what a piece keeps.
-pub struct Patch {
-    pub at: Rect,
-    pub first_colour: usize,
-    pub planes: Vec<Plane>,
-}
-
 impl Piece {
-    pub fn run(&self, options: &Options, session: &Session) -> Result<Patch, Failure> {
-        let output = session.run(&self.inputs(options), &[&options.output.name])?.remove(0);
-        let (size, mut channels) = channels(&output, options.layout, options.output.channels)?;
-        let expected = self.cut.size.map(|side| side * options.scale);
-        if size != expected && options.fit == Fit::Tile {
-            let message = format!(
-                "for {:?} pixels the model gave {size:?}, and not {expected:?}; add it with another --scale or --multiple",
-                self.cut.size
-            );
-            return Err(Failure::new(Code::ModelFailed, message));
-        }
-        if options.bgr {
-            channels.reverse();
-        }
-        if let ([red, green, blue], 1) = (&mut channels[..], self.colours.len()) {
-            red.iter_mut()
-                .zip(green.iter().zip(blue))
-                .for_each(|(red, (green, blue))| *red += ((green - *red) + (*blue - *red)) / 3.0);
-            channels.truncate(1);
-        }
-        let planes = channels
-            .into_iter()
-            .zip(self.colours.clone())
-            .map(|(values, colour)| self.plane(options, values, size, colour));
-        let (at, first_colour) = (self.cut.keep.scaled(options.scale), self.colours.start);
-        Ok(Patch { at, first_colour, planes: planes.collect::<Result<_, _>>()? })
+    pub fn run(&self, options: &Options, session: &Session) -> Result<(), Failure> {
+        session.run_floats(&self.inputs(options), &options.output.name, |output| {
+            let (size, mut channels) = channels(&output, options.layout, options.output.channels)?;
+            let expected = self.cut.size.map(|side| side * options.scale);
+            if size != expected && options.fit == Fit::Tile {
+                let advice = "add it with another --scale or --multiple, or export it with padding";
+                let message =
+                    format!("for {:?} pixels the model gave {size:?}, and not {expected:?}; {advice}", self.cut.size);
+                return Err(Failure::new(Code::ModelFailed, message));
+            }
+            if options.bgr {
+                channels.reverse();
+            }
+            if let ([red, green, blue], 1) = (&channels[..], self.colours.len()) {
+                let grey = red
+                    .iter()
+                    .zip(green.iter().zip(blue.iter()))
+                    .map(|(red, (green, blue))| red + ((green - red) + (blue - red)) / 3.0);
+                channels = vec![grey.collect()];
+            }
+            channels
+                .into_iter()
+                .zip(self.colours.clone())
+                .try_for_each(|(values, colour)| self.keep(options, values, size, colour))
+        })?
     }
 
-    fn inputs(&self, options: &Options) -> Vec<ortyard_shared::capability::tensor::Tensor> {
-        let (Frame { picture, mask, extras, .. }, Cut { read, size, .. }) = (&*self.frame, self.cut);
-        let window = |plane: &Plane| resize(plane.window(read), read.size(), size, FilterType::Bilinear);
-        // Grey stands for each colour that it lacks.
-        let of_planes = |planes: &[Arc<Plane>], count: usize| -> Vec<_> {
-            planes.iter().cycle().take(count).map(|plane| window(plane)).collect()
-        };
-        let mut main = of_planes(&picture.colour[self.colours.clone()], options.input.channels);
-        for ((values, mean), std) in main.iter_mut().zip(options.mean).zip(options.std) {
-            picture.curve.convert(options.transfer.curve_for(picture.curve), values);
-            let (gain, offset) =
-                ((options.range.white - options.range.black) / std, (options.range.black - mean) / std);
-            if (gain, offset) != (1.0, 0.0) {
-                values.iter_mut().for_each(|value| *value = *value * gain + offset);
+    /// Adds `count` channels to `planar`. Grey stands for each colour that it lacks.
+    fn append(&self, planes: &[impl std::borrow::Borrow<Plane>], count: usize, planar: &mut Vec<f32>) {
+        let Cut { read, size, .. } = self.cut;
+        planar.reserve(count * size[0] * size[1]);
+        for plane in planes.iter().cycle().take(count).map(|plane| plane.borrow()) {
+            match read.size() == size {
+                true => plane.append_window(read, planar),
+                false => planar.extend(resize(&plane.window(read), read.size(), size, FilterType::Bilinear)),
             }
         }
+    }
+
+    fn inputs<'a>(&self, options: &'a Options) -> Vec<Floats<'a>> {
+        let (Frame { picture, mask, extras, .. }, size) = (&*self.frame, self.cut.size);
+        let (mut colours, mut main, mut inputs) =
+            (Vec::from_iter(self.colours.clone().cycle().zip(0..options.input.channels)), Vec::new(), Vec::new());
         if options.bgr {
-            main.reverse();
+            colours.reverse();
         }
-        let mut inputs = Vec::new();
+        main.reserve(colours.len() * size[0] * size[1]);
+        for (plane, colour) in colours {
+            let (first, options::Range { black, white }) = (main.len(), options.range);
+            self.append(&picture.colour[plane..=plane], 1, &mut main);
+            picture.curve.convert(options.transfer.curve_for(picture.curve), &mut main[first..]);
+            let (gain, offset) =
+                ((white - black) / options.std[colour], (black - options.mean[colour]) / options.std[colour]);
+            if (gain, offset) != (1.0, 0.0) {
+                main[first..].iter_mut().for_each(|value| *value = *value * gain + offset);
+            }
+        }
         for (extra, picture) in options.extras.iter().zip(extras) {
+            let mut own = Vec::new();
             match &extra.port {
+                None => self.append(&picture.colour, 3, &mut main),
                 Some(port) => {
-                    inputs.push(tensor(port, options.layout, size, &of_planes(&picture.colour, port.channels)))
+                    self.append(&picture.colour, port.channels, &mut own);
+                    inputs.push(tensor(port, options.layout, size, own));
                 }
-                None => main.extend(of_planes(&picture.colour, 3)),
             }
         }
         if let Some((port, mask)) = options.mask.as_ref().zip(mask.as_ref()) {
-            let on = if port.datatype == ortyard_shared::capability::tensor::Datatype::Uint8 { 255.0 } else { 1.0 };
-            let marked: Vec<f32> = window(mask).into_iter().map(|value| if value > 0.0 { on } else { 0.0 }).collect();
-            inputs.push(tensor(port, options.layout, size, &vec![marked; port.channels]));
+            let (on, mut marked) = (if port.datatype == Datatype::Uint8 { 255.0 } else { 1.0 }, Vec::new());
+            self.append(&[mask], port.channels, &mut marked);
+            marked.iter_mut().for_each(|value| *value = if *value > 0.0 { on } else { 0.0 });
+            inputs.push(tensor(port, options.layout, size, marked));
         }
-        inputs.push(tensor(&options.input, options.layout, size, &main));
+        inputs.push(tensor(&options.input, options.layout, size, main));
         inputs
     }
 
-    /// What is kept of one of the model's channels, which has `size`, in the values of the file.
-    fn plane(&self, options: &Options, values: Vec<f32>, size: [usize; 2], colour: usize) -> Result<Plane, Failure> {
-        let Frame { picture, mask, depth, .. } = &*self.frame;
+    /// Writes what is kept of one of the model's channels, which has `size`, in the values of the file.
+    fn keep(&self, options: &Options, values: Cow<'_, [f32]>, size: [usize; 2], colour: usize) -> Result<(), Failure> {
+        let Frame { picture, mask, output, .. } = &*self.frame;
         let [read, keep] = [self.cut.read, self.cut.keep].map(|rect| rect.scaled(options.scale));
-        let mut values = resize(values, size, read.size(), FilterType::Bilinear);
-        let (mut plane, range) = (Plane::blank(keep.size(), *depth), options.output_range);
+        let values =
+            if size == read.size() { values } else { resize(&values, size, read.size(), FilterType::Bilinear).into() };
+        let (mut row, range) = (vec![0.0; keep.width], options.output_range);
         let blend = mask.as_ref().map(|mask| (mask.window(keep), picture.colour[colour].window(keep)));
         for y in 0..keep.height {
-            let row = &mut values[(keep.y - read.y + y) * read.width + keep.x - read.x..][..keep.width];
-            if range != super::options::Range::UNIT {
+            row.copy_from_slice(&values[(keep.y - read.y + y) * read.width + keep.x - read.x..][..keep.width]);
+            if range != options::Range::UNIT {
                 row.iter_mut().for_each(|value| *value = (*value - range.black) / (range.white - range.black));
             }
             if !options.makes_data() {
-                options.transfer.curve_for(picture.curve).convert(picture.curve, row);
+                options.transfer.curve_for(picture.curve).convert(picture.curve, &mut row);
             }
             if let Some((weights, old)) = &blend {
                 for ((new, weight), old) in row.iter_mut().zip(&weights[y * keep.width..]).zip(&old[y * keep.width..]) {
@@ -125,6 +153,7 @@ impl Piece {
                     };
                 }
             }
+            // Unlike `any`, this vectorises.
             if row.iter().fold(false, |any, value| any | value.is_nan()) {
                 let x = keep.x + row.iter().position(|value| value.is_nan()).unwrap_or(0);
                 let message = format!(
@@ -133,8 +162,10 @@ impl Piece {
                 );
                 return Err(Failure::new(Code::ModelFailed, message));
             }
-            plane.write(y * keep.width, row);
+            let mut plane = output[colour].lock().expect("a panic ends the runner");
+            let first = (keep.y + y) * plane.width + keep.x;
+            plane.write(first, &row);
         }
-        Ok(plane)
+        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Reads the pictures that a job names.
 
+use anyhow::anyhow;
 use bytes::Bytes;
 use ortyard_shared::Failure;
 use ortyard_shared::capability::Input;
@@ -7,6 +8,7 @@ use ortyard_shared::capability::image::{PathInput, would_replace_input};
 use ortyard_shared::frames::PathRules;
 
 use crate::files::Place;
+use crate::panics;
 use crate::picture::{Depth, Document, FORMATS, Format, Picture, Plane, blame};
 
 /// `None` for a picture in the body.
@@ -45,8 +47,10 @@ impl Reader<'_> {
 }
 
 pub fn decode(bytes: Bytes, layer: Option<&str>, name: &str) -> Result<(Document, Picture), Failure> {
-    let decoded =
-        Document::decode(bytes).and_then(|mut document| document.picture(layer).map(|picture| (document, picture)));
+    let decode =
+        || Document::decode(bytes).and_then(|mut document| document.picture(layer).map(|picture| (document, picture)));
+    let decoded = panics::contained(decode)
+        .unwrap_or_else(|| Err(anyhow!("it is damaged, or laid out in a way that its decoder fails on")));
     decoded.map_err(|error| blame(&format!("read {name}"), error))
 }
 
@@ -74,6 +78,11 @@ pub fn weights(mask: &Picture) -> Plane {
             weights.iter_mut().zip(alpha).for_each(|(weight, alpha)| *weight *= alpha)
         }
         _ => {}
+    }
+    // A label, or a colour such as dark red, marks as white does.
+    let brightest = weights.iter().copied().fold(0.0, f32::max);
+    if weights.iter().all(|weight| *weight <= 0.0 || *weight == brightest) {
+        weights.iter_mut().for_each(|weight| *weight = if *weight > 0.0 { 1.0 } else { 0.0 });
     }
     Plane::of_floats(mask.size(), Depth::F32, &weights)
 }

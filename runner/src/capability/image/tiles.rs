@@ -67,6 +67,7 @@ fn union(a: Rect, b: Rect) -> Rect {
 }
 
 /// A box around each group of marks, so that marks far apart do not cost each other their detail.
+/// No two overlap.
 fn regions(mask: &Plane, tile: [usize; 2]) -> Vec<Rect> {
     let (across, down) = (mask.width.div_ceil(CELL), mask.height.div_ceil(CELL));
     let (mut cells, mut row): (Vec<Option<Rect>>, _) = (vec![None; across * down], vec![0.0; mask.width]);
@@ -91,10 +92,15 @@ fn regions(mask: &Plane, tile: [usize; 2]) -> Vec<Rect> {
                 }
             }
         }
-        match regions.iter_mut().find(|other| zoom_for(union(**other, region), tile) <= 1.0) {
-            Some(other) => *other = union(*other, region),
-            None => regions.push(region),
+        let joins = |one: Rect, other: Rect| {
+            let both = union(one, other);
+            zoom_for(both, tile) <= 1.0
+                || (both.width < one.width + other.width && both.height < one.height + other.height)
+        };
+        while let Some(index) = regions.iter().position(|other| joins(*other, region)) {
+            region = union(regions.remove(index), region);
         }
+        regions.push(region);
     }
     regions
 }
@@ -108,7 +114,9 @@ fn zoom_for(region: Rect, tile: [usize; 2]) -> f64 {
 fn around(region: Rect, tile: [usize; 2], picture: [usize; 2]) -> Rect {
     let zoom = zoom_for(region, tile).min(zoom_for(Rect::of_size(picture), tile) * 0.75).max(1.0);
     let [(x, width), (y, height)] = [(0, region.x), (1, region.y)].map(|(axis, start)| {
-        let length = ((tile[axis] as f64 * zoom).round() as usize).max(region.size()[axis]);
+        // A long and narrow picture is squeezed, where padding it would take much memory.
+        let length =
+            ((tile[axis] as f64 * zoom).round() as usize).clamp(region.size()[axis], picture[axis].max(tile[axis]));
         (start.saturating_sub((length - region.size()[axis]) / 2).min(picture[axis].saturating_sub(length)), length)
     });
     Rect { x, y, width, height }
@@ -148,7 +156,7 @@ mod tests {
             prop_assert!(regions.iter().all(|region| holds(around(*region, [64, 48], size), *region)));
             for mark in marks.iter().map(|mark| mark % (size[0] * size[1])) {
                 let pixel = Rect { x: mark % size[0], y: mark / size[0], width: 1, height: 1 };
-                prop_assert!(regions.iter().any(|region| holds(*region, pixel)));
+                prop_assert_eq!(regions.iter().filter(|region| holds(**region, pixel)).count(), 1);
             }
         }
     }

@@ -145,7 +145,7 @@ impl Model for PictureClassifier {
 
     type Request = Request;
     /// Red, green and blue.
-    type Piece = Vec<Vec<f32>>;
+    type Piece = Vec<f32>;
     /// Logits.
     type Answer = Vec<f32>;
 
@@ -154,7 +154,7 @@ impl Model for PictureClassifier {
     }
 
     fn sample_piece(&self) -> Result<(Size, Self::Piece), Failure> {
-        Ok((ONE, vec![vec![0.0; self.options.picture.crop.size().iter().product()]; 3]))
+        Ok((ONE, vec![0.0; 3 * self.options.picture.crop.size().iter().product::<usize>()]))
     }
 
     fn split(&self, input: Input<'_>) -> Result<(Request, Vec<Part<Self>>), Failure> {
@@ -172,12 +172,16 @@ impl Model for PictureClassifier {
 
     fn run(&self, batch: &[&Self::Piece]) -> Result<Vec<Vec<f32>>, Failure> {
         let Options { input, output, picture, labels, .. } = &self.options;
-        let channels: Vec<Vec<f32>> = batch.iter().flat_map(|piece| piece.iter().cloned()).collect();
-        let mut pixels = tensors::tensor(input, Layout::Nchw, picture.crop.size(), &channels);
+        let mut pixels = tensors::tensor(
+            input,
+            Layout::Nchw,
+            picture.crop.size(),
+            batch.iter().flat_map(|piece| piece.iter().copied()).collect(),
+        );
         pixels.shape[..2].copy_from_slice(&[batch.len(), 3]);
-        let logits = self.session.run(&[pixels], &[output])?.remove(0);
-        let values = tensors::floats(&logits);
-        if logits.shape != [batch.len(), labels.len()] || !values.iter().all(|value| value.is_finite()) {
+        let (shape, values) =
+            self.session.run_floats(&[pixels], output, |logits| (logits.shape, logits.values.into_owned()))?;
+        if shape != [batch.len(), labels.len()] || !values.iter().all(|value| value.is_finite()) {
             return Err(Failure::new(
                 Code::ModelFailed,
                 format!("the model did not give {} finite logits", labels.len()),

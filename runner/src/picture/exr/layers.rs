@@ -7,6 +7,8 @@ use exr::meta::header::Header;
 
 const COLOURS: [&[&str]; 4] = [&["r", "g", "b"], &["red", "green", "blue"], &["x", "y", "z"], &["y"]];
 const ALPHAS: [&str; 2] = ["a", "alpha"];
+/// As Nuke, most renderers and Blender call the picture itself.
+const MAIN: [&str; 3] = ["rgba", "beauty", "combined"];
 const MOST_NAMED: usize = 30;
 
 pub struct Layer {
@@ -56,22 +58,22 @@ fn layers<'a>(headers: impl Iterator<Item = &'a Header>) -> Vec<Layer> {
     layers
 }
 
-/// Without a name: the first part's own red, green and blue, or else the only layer.
+/// Without a name: the first part's own red, green and blue, or else a usual name, or the only layer.
 pub fn find<'a>(headers: impl Iterator<Item = &'a Header>, wanted: Option<&str>) -> anyhow::Result<Layer> {
     let mut layers = layers(headers);
     let only = |fits: &dyn Fn(&Layer) -> bool| {
         let mut found = (0..layers.len()).filter(|index| fits(&layers[*index]));
         found.next().filter(|_| found.next().is_none())
     };
+    let is_own = |layer: &Layer| layer.part == 0 && !layer.has_prefix && layer.colour.len() == 3;
+    let named = |wanted: &str| {
+        only(&|layer| layer.name == wanted).or_else(|| only(&|layer| layer.name.eq_ignore_ascii_case(wanted))).or_else(
+            || only(&|layer| layer.name.rsplit('.').next().is_some_and(|last| last.eq_ignore_ascii_case(wanted))),
+        )
+    };
     let found = match wanted {
-        None => {
-            only(&|layer| layer.part == 0 && !layer.has_prefix && layer.colour.len() == 3).or_else(|| only(&|_| true))
-        }
-        Some(wanted) => only(&|layer| layer.name == wanted)
-            .or_else(|| only(&|layer| layer.name.eq_ignore_ascii_case(wanted)))
-            .or_else(|| {
-                only(&|layer| layer.name.rsplit('.').next().is_some_and(|last| last.eq_ignore_ascii_case(wanted)))
-            }),
+        None => only(&is_own).or_else(|| MAIN.into_iter().find_map(named)).or_else(|| only(&|_| true)),
+        Some(wanted) => named(wanted).or_else(|| only(&|layer| is_own(layer) && wanted.eq_ignore_ascii_case(MAIN[0]))),
     };
     let names: Vec<&String> = layers.iter().map(|layer| &layer.name).take(MOST_NAMED).collect();
     match (found, wanted) {

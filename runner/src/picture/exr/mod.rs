@@ -16,7 +16,7 @@ use exr::prelude::Vec2;
 use ortyard_shared::Failure;
 use part::Part;
 
-use super::{Depth, Picture, Plane, check_size};
+use super::{Picture, Plane, check_size};
 
 // Samples are copied between planes and blocks as they are.
 const _: () = assert!(cfg!(target_endian = "little"));
@@ -56,16 +56,8 @@ impl File {
         let names: &[&str] = if colour.len() == 1 { &["Y"] } else { &["B", "G", "R"] };
         let named =
             alpha.map(|alpha| ("A", alpha)).into_iter().chain(names.iter().copied().zip(colour.into_iter().rev()));
-        let describe = |(name, plane): (&str, Arc<Plane>)| {
-            (
-                ChannelDescription::named(
-                    name,
-                    if plane.depth == Depth::F16 { SampleType::F16 } else { SampleType::F32 },
-                ),
-                plane,
-            )
-        };
-        let (channels, planes) = named.map(describe).unzip();
+        let (channels, planes) =
+            named.map(|(name, plane)| (ChannelDescription::named(name, SampleType::F32), plane)).unzip();
         let mut header = Header::new(Text::default(), (width, height), channels);
         (header.compression, header.blocks, header.own_attributes.layer_name) =
             (Compression::ZIP16, BlockDescription::ScanLines, None);
@@ -97,8 +89,14 @@ impl File {
         Ok(Picture { is_premultiplied: true, origin, frame: [shown.size.0, shown.size.1], ..picture })
     }
 
-    /// One new plane goes into each of the layer's colours.
-    pub fn with_layer(self, layer: Option<&str>, picture: Picture, scale: usize) -> anyhow::Result<Self> {
+    /// Data has one plane, which goes into each of the layer's colours and keeps its own depth.
+    pub fn with_layer(
+        self,
+        layer: Option<&str>,
+        picture: Picture,
+        scale: usize,
+        is_data: bool,
+    ) -> anyhow::Result<Self> {
         let (layer, mut parts) = (layers::find(self.headers(), layer)?, Vec::new());
         for (index, mut part) in self.parts.into_iter().enumerate() {
             if index != layer.part && scale == 1 {
@@ -110,20 +108,22 @@ impl File {
                 colours.chain(layer.alpha.iter().zip(&picture.alpha)).filter(|_| index == layer.part).collect();
             let planes = part.planes()?.iter().enumerate().map(|(channel, old)| {
                 match new.iter().find(|(changed, _)| **changed == channel) {
-                    Some((_, new)) if new.depth == old.depth => Arc::clone(new),
+                    Some((_, new)) if is_data || new.depth == old.depth => Arc::clone(new),
                     Some((_, new)) => Plane::of_floats(new.size(), old.depth, &new.floats()).into(),
                     None if scale == 1 => old.clone(),
                     None => old.enlarged(scale).into(),
                 }
             });
             let planes = planes.collect();
-            let (mut header, times) = (part.header, |Vec2(x, y): Vec2<i32>| {
-                Vec2(x.saturating_mul(scale as i32), y.saturating_mul(scale as i32))
-            });
-            let scaled =
-                |window: IntegerBounds| IntegerBounds::new(times(window.position), window.size * Vec2(scale, scale));
+            let mut header = part.header;
+            let scaled = |IntegerBounds { position: Vec2(x, y), size }| {
+                IntegerBounds::new(
+                    <(i32, i32)>::from([x, y].map(|start| start.saturating_mul(scale as i32))),
+                    size * Vec2(scale, scale),
+                )
+            };
             header.shared_attributes.display_window = scaled(header.shared_attributes.display_window);
-            header.own_attributes.layer_position = times(header.own_attributes.layer_position);
+            header.own_attributes.layer_position = scaled(header.data_window()).position;
             header.own_attributes.original_data_window = header.own_attributes.original_data_window.map(scaled);
             parts.push(Part::of_planes(header, planes));
         }

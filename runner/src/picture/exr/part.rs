@@ -6,7 +6,9 @@ use anyhow::{Context, ensure};
 use exr::block::chunk::{Chunk, CompressedBlock, CompressedScanLineBlock, CompressedTileBlock, TileCoordinates};
 use exr::compression::Compression;
 use exr::meta::BlockDescription;
-use exr::meta::attribute::{IntegerBounds, LevelMode, LineOrder, SampleType, TileDescription};
+use exr::meta::attribute::{
+    ChannelDescription, ChannelList, IntegerBounds, LevelMode, LineOrder, SampleType, TileDescription,
+};
 use exr::meta::header::Header;
 use exr::prelude::Vec2;
 
@@ -64,6 +66,14 @@ impl Part {
     /// Written again in a lossy way, the channels that no model touched would change.
     pub fn of_planes(mut header: Header, planes: Vec<Arc<Plane>>) -> Self {
         header.layer_size = Vec2(planes[0].width, planes[0].height);
+        let mut channels = header.channels.list;
+        for (channel, plane) in channels.iter_mut().zip(&planes) {
+            channel.sample_type = [SampleType::F16, SampleType::F32]
+                .into_iter()
+                .find(|sample| depth_of(*sample) == plane.depth)
+                .unwrap_or(SampleType::U32);
+        }
+        header.channels = ChannelList::new(channels);
         let compression = if header.compression.may_loose_data() { Compression::ZIP16 } else { header.compression };
         let blocks = match header.blocks {
             BlockDescription::Tiles(tiles) => {
@@ -80,7 +90,7 @@ impl Part {
             return Ok(&self.planes);
         }
         let header = &self.header;
-        let blank = |channel: &exr::meta::attribute::ChannelDescription| {
+        let blank = |channel: &ChannelDescription| {
             Plane::blank([header.layer_size.0, header.layer_size.1], depth_of(channel.sample_type))
         };
         let mut planes: Vec<Plane> = header.channels.list.iter().map(blank).collect();

@@ -50,10 +50,19 @@ pub fn unpack(packed: &[u8], size: usize) -> anyhow::Result<Vec<u8>> {
     Ok(block)
 }
 
-/// Turns steps back into bytes.
+/// Turns steps back into bytes, eight at a time.
 fn add_up(steps: &mut [u8]) {
-    let mut sum = 128u8;
-    for step in steps {
+    const TOPS: u64 = u64::from_le_bytes([128; 8]);
+    // Byte by byte, with no carry between them.
+    let add = |a: u64, b: u64| ((a & !TOPS) + (b & !TOPS)) ^ ((a ^ b) & TOPS);
+    let ((words, rest), mut sum) = (steps.as_chunks_mut::<8>(), 128u8);
+    for word in words {
+        let own =
+            [8, 16, 32].into_iter().fold(u64::from_le_bytes(*word) ^ TOPS, |sums, shift| add(sums, sums << shift));
+        *word = add(own, u64::from_le_bytes([sum; 8])).to_le_bytes();
+        sum = sum.wrapping_add((own >> 56) as u8);
+    }
+    for step in rest {
         sum = sum.wrapping_add(*step ^ 128);
         *step = sum;
     }

@@ -5,7 +5,7 @@ use std::io::Cursor;
 use anyhow::ensure;
 use tiff::decoder::Decoder;
 use tiff::encoder::TiffEncoder;
-use tiff::tags::{Tag, Type, ValueBuffer};
+use tiff::tags::{ByteOrder, Tag, Type, ValueBuffer};
 
 use crate::picture::{Depth, Picture, Plane};
 
@@ -40,6 +40,7 @@ impl Tags {
         for tag in KEPT.map(Tag::from_u16_exhaustive) {
             let mut value = ValueBuffer::empty(Type::BYTE);
             if decoder.image_ifd().find_tag_buf(tag, &mut value)?.is_some() {
+                value.set_byte_order(ByteOrder::native());
                 kept.push((tag, value));
             }
         }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use ortyard_coordinator::{Coordinator, CoordinatorSettings};
+use ortyard_coordinator::{Coordinator, CoordinatorSettings, HttpSettings};
 use ortyard_provision::Home;
 use ortyard_provision::access::{Access, withdraw_credentials};
 use ortyard_provision::install::{Sources, nats_server};
@@ -24,7 +24,7 @@ pub struct FarmSettings {
     pub prefix: Name,
     pub sources: Sources,
     pub port: u16,
-    pub http_port: Option<u16>,
+    pub http: Option<HttpSettings>,
     pub data: PathBuf,
     pub worker: Option<WorkerFlags>,
     pub store: StoreFlags,
@@ -115,7 +115,7 @@ async fn serve(
     let coordinator = CoordinatorSettings {
         connect: connect.clone(),
         replicas: None,
-        http_port: settings.http_port,
+        http: settings.http,
         input_check,
         room: settings.store.room(Some(settings.data)),
         retention: settings.store.retention(),

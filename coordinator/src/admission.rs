@@ -15,6 +15,8 @@ use ortyard_shared::lane::{Lane, Placement, Way};
 use ortyard_shared::limits::DEFAULT_DEADLINE;
 use ortyard_shared::manifest::ModelRecord;
 use ortyard_shared::options::{Options, Switch};
+use ortyard_shared::tally::Stage;
+use ortyard_shared::trace::{Context, Service};
 use ortyard_shared::{Code, Failure, JobId};
 
 use crate::cache::Found;
@@ -56,7 +58,7 @@ pub async fn admit(
         let message = format!("the model `{name}` is now {digest}, not {wanted}; leave out Ortyard-Digest to use it");
         model = former.ok_or_else(|| Failure::new(Code::DigestMismatch, message))?;
     }
-    let (record, trace_id) = (&model.record, options.trace_id());
+    let record = &model.record;
     let range = match model.input.takes_paths && body.len() <= MOST_RANGE_BYTES {
         true => PathInput::parse(Input::json(&body))?.filter(PathInput::is_range),
         false => None,
@@ -81,7 +83,8 @@ pub async fn admit(
     let mut spec = JobSpec {
         id: options.id.filter(|_| way == Way::Submit).unwrap_or_else(JobId::generate),
         revision: record.revision.clone(),
-        trace_id,
+        trace_id: String::new(),
+        span: None,
         admitted_us,
         deadline_us: admitted_us.plus(options.deadline.map_or(DEFAULT_DEADLINE, |span| span.0)),
         timeout_ms: options.timeout.map(|span| span.0.as_millis() as u64),
@@ -94,6 +97,8 @@ pub async fn admit(
         is_retry: false,
         after: options.after_job,
     };
+    spec.follow_trace(options.traceparent.as_deref().and_then(Context::parse).unwrap_or_else(Context::new_trace));
+    let span = spec.traced().map(|parent| parent.span(Service::Coordinator, "admit", admitted_us));
     if let Some(range) = range {
         check(&model, &spec, &body).await?;
         body = Box::pin(submitted::range_body(state, &spec.id, range, spec.after.as_ref())).await?;
@@ -105,11 +110,14 @@ pub async fn admit(
     }
     let uses_cache = options.cache != Some(Switch::Off) && !lane.is_of_groups() && state.cache.is_for(&lane.digest);
     let key = uses_cache.then(|| CacheKey::of(&lane, &spec, &body));
+    let lookup =
+        span.as_ref().filter(|_| uses_cache).map(|span| span.own.span(Service::Coordinator, "cache", Timestamp::now()));
     let found = match key {
         Some(key) => state.cache.find(state, key).await,
         None => Found::Nothing,
     };
     let is_answered = matches!(found, Found::Output(_));
+    let lookup = lookup.map(|lookup| (lookup.with("ortyard.cache.hit", is_answered), Timestamp::now()));
     if !is_answered && spec.blob.is_none() && !lane.is_of_groups() {
         check(&model, &spec, &body).await?;
     }
@@ -122,6 +130,15 @@ pub async fn admit(
     if spilled {
         spec.blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(&mut body)[..])).await?);
     }
+    // Only now, so that a refusal leaves no span without its parent.
+    lookup.into_iter().chain(span.map(|span| (span, Timestamp::now()))).for_each(|(span, end)| span.send_until(end));
+    state.counts.recent.note(&lane.model, |tally| {
+        tally.took(Stage::Admit, admitted_us.elapsed());
+        if is_answered {
+            tally.ended(None);
+            tally.took(Stage::Total, admitted_us.elapsed());
+        }
+    });
     Ok(Admitted { lane, job: Job { spec, body }, key, found, spilled })
 }
 

@@ -5,6 +5,7 @@ mod admission;
 mod bundler;
 
 mod cache;
+mod counts;
 mod http;
 mod lanes;
 mod models;
@@ -34,6 +35,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use cache::CacheSettings;
+pub use http::HttpSettings;
 pub use room::RoomSettings;
 pub use sweep::Retention;
 
@@ -41,7 +43,7 @@ pub struct CoordinatorSettings {
     pub connect: ConnectSettings,
     /// Copies of each stream, on a cluster. `None` keeps what is there, and is 1 for a new farm.
     pub replicas: Option<usize>,
-    pub http_port: Option<u16>,
+    pub http: Option<HttpSettings>,
     pub input_check: InputCheckFactory,
     pub room: RoomSettings,
     pub retention: Retention,
@@ -56,7 +58,9 @@ struct State {
     /// must not cost reports or replies.
     front_door: Connection,
     cache: cache::Cache,
+    counts: counts::Counts,
     feeder: submitted::Feeder,
+    open: requests::Open,
     jobs: JobStore,
     lanes: lanes::Lanes,
     models: models::Models,
@@ -110,6 +114,8 @@ impl Coordinator {
             room: room::Room::new(settings.room),
             runs,
             sweeper: sweep::Sweeper::new(settings.retention),
+            counts: counts::Counts::default(),
+            open: requests::Open::default(),
             feeder,
             front_door,
             transfers: transfers::Transfers::default(),
@@ -133,8 +139,9 @@ impl Coordinator {
         chores.spawn(runs::follow_reports(state.clone()).await?);
         chores.spawn(service::answer_discovery(state.clone()).await?);
         chores.spawn(cache::control::serve(state.clone()).await?);
-        if let Some(port) = settings.http_port {
-            chores.spawn(http::serve(state.clone(), port).await?);
+        if let Some(http) = settings.http {
+            chores.spawn(counts::follow_tallies(state.clone()).await?);
+            chores.spawn(http::serve(state.clone(), http).await?);
         }
         chores.spawn(requests::serve(state.clone()).await?);
         tokio::try_join!(state.farm.round_trip(), state.front_door.round_trip())?;

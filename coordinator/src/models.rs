@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use moka::future::Cache;
+use ortyard_shared::capability::tensor::Signature;
 use ortyard_shared::capability::{InputCheck, InputCheckFactory};
 use ortyard_shared::connection::Connection;
 use ortyard_shared::manifest::{ModelInfo, ModelList, ModelRecord};
@@ -21,6 +22,8 @@ pub struct Model {
     pub record: ModelRecord,
     pub capability: Name,
     pub input: InputCheck,
+    /// Of a `tensor` model.
+    pub signature: Option<Signature>,
 }
 
 pub struct Models {
@@ -62,7 +65,16 @@ impl Models {
 
     async fn open(&self, record: ModelRecord) -> Result<Arc<Model>, Failure> {
         let manifest = self.store.manifest(&record.digest).await?;
-        Ok(Arc::new(Model { input: (self.input_check)(&manifest)?, capability: manifest.capability, record }))
+        Ok(Arc::new(Model {
+            input: (self.input_check)(&manifest)?,
+            signature: manifest.options().ok(),
+            capability: manifest.capability,
+            record,
+        }))
+    }
+
+    pub async fn names(&self) -> Result<Vec<Name>, Failure> {
+        Ok(self.store.records().await?.into_iter().map(|record| record.name).collect())
     }
 
     pub async fn list(&self) -> Result<ModelList, Failure> {

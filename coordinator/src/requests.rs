@@ -11,8 +11,10 @@ use ortyard_shared::caller::{Caller, json};
 use ortyard_shared::failure::quoted;
 use ortyard_shared::limits::{HEARTBEAT, MAX_OPEN_REQUEST_BYTES, MAX_OPEN_REQUESTS};
 use ortyard_shared::options::Options;
-use ortyard_shared::{Code, Failure};
-use tokio::sync::Semaphore;
+use ortyard_shared::result::JobResult;
+use ortyard_shared::trace::{self, Context, Service, Span, SpanKind};
+use ortyard_shared::{Code, Failure, Name};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{State, runs, status, submitted, transfers};
 
@@ -21,16 +23,14 @@ pub const QUEUE_GROUP: &str = "coordinators";
 pub const ENDPOINTS: [&str; 7] = ["run.>", "submit.>", "job.>", "blob.*", "workers", "models", "status"];
 
 pub async fn serve(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
-    let open =
-        Arc::new(Open { requests: Semaphore::new(MAX_OPEN_REQUESTS), bytes: Semaphore::new(MAX_OPEN_REQUEST_BYTES) });
     let mut endpoints = Vec::new();
     for (endpoint, subject) in ENDPOINTS.into_iter().enumerate() {
         let mut requests =
             state.front_door.nats.queue_subscribe(state.farm.names.request(subject), QUEUE_GROUP.into()).await?;
-        let (state, open) = (state.clone(), open.clone());
+        let state = state.clone();
         endpoints.push(state.requests.clone().track_future(async move {
             let take = |message| {
-                state.requests.spawn(handle(state.clone(), open.clone(), endpoint, message));
+                state.requests.spawn(handle(state.clone(), endpoint, message));
                 std::future::ready(())
             };
             state.draining.run_until_cancelled(requests.by_ref().for_each(take)).await;
@@ -44,12 +44,45 @@ pub async fn serve(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>
 }
 
 /// Room for requests that are not yet answered.
-struct Open {
-    requests: Semaphore,
-    bytes: Semaphore,
+pub struct Open {
+    requests: Arc<Semaphore>,
+    bytes: Arc<Semaphore>,
 }
 
-async fn handle(state: Arc<State>, open: Arc<Open>, endpoint: usize, mut message: Message) {
+/// One request's share of it.
+pub struct Place {
+    _request: OwnedSemaphorePermit,
+    bytes: OwnedSemaphorePermit,
+}
+
+impl Default for Open {
+    fn default() -> Self {
+        Self {
+            requests: Semaphore::new(MAX_OPEN_REQUESTS).into(),
+            bytes: Semaphore::new(MAX_OPEN_REQUEST_BYTES).into(),
+        }
+    }
+}
+
+fn take(room: &Arc<Semaphore>, amount: usize) -> Result<OwnedSemaphorePermit, Failure> {
+    room.clone().try_acquire_many_owned(amount as u32).map_err(|_| {
+Failure::new(Code::Busy, format!("the coordinator has {MAX_OPEN_REQUESTS} requests or {MAX_OPEN_REQUEST_BYTES} bytes open; try again later"))
+})
+}
+
+impl Open {
+    pub fn enter(&self, bytes: usize) -> Result<Place, Failure> {
+        Ok(Place { _request: take(&self.requests, 1)?, bytes: take(&self.bytes, bytes)? })
+    }
+}
+
+impl Place {
+    pub fn grow(&mut self, open: &Open, bytes: usize) -> Result<(), Failure> {
+        take(&open.bytes, bytes).map(|more| self.bytes.merge(more))
+    }
+}
+
+async fn handle(state: Arc<State>, endpoint: usize, mut message: Message) {
     let names = &state.farm.names;
     let allowed = match &message.reply {
         Some(reply) => names.is_safe_reply(reply),
@@ -58,16 +91,16 @@ async fn handle(state: Arc<State>, open: Arc<Open>, endpoint: usize, mut message
     if !allowed {
         return tracing::warn!(subject = %quoted(&message.subject), "dropped a request without a usable reply subject");
     }
-    let (began, caller) = (Instant::now(), Caller { nats: &state.farm.nats, reply: message.reply.take() });
-    let room = (open.requests.try_acquire(), open.bytes.try_acquire_many(message.length as u32));
-    let answer = match room {
-        (Ok(_), Ok(_)) => route(&state, &caller, message).await,
-        _ => Err(Failure::new(
-            Code::Busy,
-            format!(
-                "the coordinator has {MAX_OPEN_REQUESTS} requests or {MAX_OPEN_REQUEST_BYTES} bytes open; try again later"
-            ),
-        )),
+    let (began, caller) = (Instant::now(), Caller::new(&state.farm.nats, message.reply.take()));
+    let answer = match state
+        .open
+        .enter(message.length)
+        .and_then(|place| Ok((place, Options::from_headers(message.headers.as_ref())?)))
+    {
+        Ok((_place, options)) => {
+            answer(&state, &caller, names.strip(&message.subject).unwrap_or_default(), options, message.payload).await
+        }
+        Err(failure) => Err(refused(&state, failure)),
     };
     state.service.count(endpoint, began.elapsed(), answer.as_ref().err());
     match answer {
@@ -80,22 +113,58 @@ async fn handle(state: Arc<State>, open: Arc<Open>, endpoint: usize, mut message
     }
 }
 
+fn refused(state: &State, failure: Failure) -> Failure {
+    *state.counts.refusals.lock().unwrap().entry(failure.code).or_default() += 1;
+    failure
+}
+
+/// Whichever way it came. `request` is its subject without the prefix.
+pub async fn answer(
+    state: &Arc<State>,
+    caller: &Caller<'_>,
+    request: &str,
+    mut options: Options,
+    body: Bytes,
+) -> Result<Bytes, Failure> {
+    let verb = ["run", "submit", "job.retry"].into_iter().find(|verb| trace::is_on() && request.starts_with(verb));
+    let span = verb.map(|verb| {
+        // A name that is no model's may be any text of the caller's.
+        let model =
+            request.split_once('.').filter(|_| verb != "job.retry").and_then(|(_, model)| model.parse::<Name>().ok());
+        let name = model.as_ref().map_or(verb.to_owned(), |model| format!("{verb} {model}"));
+        let span = Context::enter(options.traceparent.as_deref().and_then(Context::parse), Service::Coordinator, name)
+            .kind(SpanKind::Server);
+        options.traceparent = Some(span.own.traceparent());
+        model.iter().fold(span, Span::of_model)
+    });
+    let answer = route(state, caller, request, options, body).await.map_err(|failure| refused(state, failure));
+    if let Some(span) = span.filter(|span| span.own.is_sampled) {
+        let result = answer.clone().and_then(|reply| JobResult::decode(&reply)).unwrap_or_else(JobResult::refusal);
+        result.id.iter().fold(span, Span::of_job).failed_if(result.error.map(|failure| failure.code)).send();
+    }
+    answer
+}
+
 /// All but `run` are boxed, to keep the task of the commonest request small.
-async fn route(state: &Arc<State>, caller: &Caller<'_>, message: Message) -> Result<Bytes, Failure> {
-    let options = Options::from_headers(message.headers.as_ref())?;
-    let request = state.farm.names.strip(&message.subject).unwrap_or_default();
+async fn route(
+    state: &Arc<State>,
+    caller: &Caller<'_>,
+    request: &str,
+    options: Options,
+    body: Bytes,
+) -> Result<Bytes, Failure> {
     let (verb, rest) = request.split_once('.').unwrap_or((request, ""));
     match (verb, rest.split_once('.')) {
-        ("run", _) => runs::run(state, caller, rest, options, message.payload).await,
-        ("submit", _) => Box::pin(submitted::submit(state, rest, options, message.payload)).await,
+        ("run", _) => runs::run(state, caller, rest, options, body).await,
+        ("submit", _) => Box::pin(submitted::submit(state, rest, options, body)).await,
         ("job", Some(("get", id))) => Box::pin(submitted::get(state, &id.parse()?)).await,
         ("job", Some(("wait", id))) => Box::pin(submitted::wait(state, caller, &id.parse()?, &options)).await,
         ("job", Some(("cancel", id))) => Box::pin(submitted::cancel(state, &id.parse()?)).await,
         ("job", Some(("retry", id))) => Box::pin(submitted::retry(state, &id.parse()?, options)).await,
         ("job", Some(("delete", id))) => Box::pin(submitted::delete(state, &id.parse()?)).await,
         ("job", Some(("input", id))) => Box::pin(submitted::input(state, &id.parse()?)).await,
-        ("blob", _) => Box::pin(transfers::answer(state, rest, &message.payload)).await,
-        ("job", None) if rest == "list" => Ok(json(&Box::pin(submitted::list(state, &message.payload)).await?)),
+        ("blob", _) => Box::pin(transfers::answer(state, rest, &body)).await,
+        ("job", None) if rest == "list" => Ok(json(&Box::pin(submitted::list(state, &body)).await?)),
         ("workers", _) => Ok(json(&WorkerList { workers: Box::pin(state.workers.list()).await })),
         ("models", _) => Ok(json(&Box::pin(state.models.list()).await?)),
         ("status", _) => Ok(json(&Box::pin(status::status(state)).await?)),

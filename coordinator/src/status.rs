@@ -14,8 +14,7 @@ pub async fn status(state: &State) -> Result<Status, Failure> {
     gather(state).await.map_err(|error| Failure::unavailable("read the queues", error))
 }
 
-async fn gather(state: &State) -> anyhow::Result<Status> {
-    let workers = state.workers.list().await;
+pub async fn queues(state: &State) -> Result<Vec<QueueStatus>, Failure> {
     let mut queues: Vec<QueueStatus> = Vec::new();
     for way in [Way::Run, Way::Submit] {
         for (lane, info) in state.lanes.with_work(way).await?.into_iter().filter(|(lane, _)| !lane.is_of_groups()) {
@@ -30,6 +29,11 @@ async fn gather(state: &State) -> anyhow::Result<Status> {
             }
         }
     }
+    Ok(queues)
+}
+
+async fn gather(state: &State) -> anyhow::Result<Status> {
+    let (workers, queues) = (state.workers.list().await, queues(state).await?);
     Ok(Status {
         version: VERSION.to_owned(),
         nats_version: state.farm.nats.server_info().version,

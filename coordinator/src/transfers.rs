@@ -93,7 +93,7 @@ impl<'a> Session<'a> {
     }
 
     fn caller(&mut self) -> Caller<'a> {
-        Caller { nats: &self.state.farm.nats, reply: self.unanswered.take() }
+        Caller::new(&self.state.farm.nats, self.unanswered.take())
     }
 
     /// Returns the answer to the last piece.
@@ -150,7 +150,7 @@ pub async fn serve(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>
             if session.is_none_or(|session| session.try_send(piece).is_err()) {
                 let failure =
                     Failure::unavailable("move a piece", "the transfer is over, or another piece is unanswered");
-                Caller { nats: &state.farm.nats, reply: Some(reply) }.refuse(failure).await;
+                Caller::new(&state.farm.nats, Some(reply)).refuse(failure).await;
             }
         }
     })

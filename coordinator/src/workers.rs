@@ -73,6 +73,10 @@ impl Workers {
     pub async fn list(&self) -> Vec<Advert> {
         self.roll_call(|heard, called| heard.live().map(|(at, _)| *at).min().is_some_and(|oldest| oldest >= called))
             .await;
+        self.last_heard()
+    }
+
+    pub fn last_heard(&self) -> Vec<Advert> {
         self.heard.borrow().live().map(|(_, advert)| advert.clone()).collect()
     }
 

@@ -2,6 +2,7 @@
 
 use async_nats::{HeaderMap, Subject};
 use bytes::Bytes;
+use tokio::sync::mpsc;
 
 use crate::options::{HEARTBEAT_HEADER, SEQ_HEADER};
 use crate::result::JobResult;
@@ -11,9 +12,19 @@ pub struct Caller<'a> {
     pub nats: &'a async_nats::Client,
     /// Known to be safe. `None` for a `submit` that wants no receipt.
     pub reply: Option<Subject>,
+    /// Takes the chunks of a caller who is not on NATS.
+    channel: Option<mpsc::Sender<(u32, Bytes)>>,
 }
 
-impl Caller<'_> {
+impl<'a> Caller<'a> {
+    pub fn new(nats: &'a async_nats::Client, reply: Option<Subject>) -> Self {
+        Self { nats, reply, channel: None }
+    }
+
+    pub fn to_channel(nats: &'a async_nats::Client, chunks: mpsc::Sender<(u32, Bytes)>) -> Self {
+        Self { nats, reply: None, channel: Some(chunks) }
+    }
+
     pub async fn answer(&self, body: Bytes) {
         let (size, limit) = (body.len(), self.nats.max_payload());
         if size > limit {
@@ -32,7 +43,10 @@ impl Caller<'_> {
     }
 
     pub async fn chunk(&self, seq: u32, body: Bytes) {
-        self.send(Some(header(SEQ_HEADER, seq.to_string())), body).await;
+        match &self.channel {
+            Some(channel) => drop(channel.send((seq, body)).await),
+            None => self.send(Some(header(SEQ_HEADER, seq.to_string())), body).await,
+        }
     }
 
     /// Sends the chunks after number `after` that a job would have made, had it not been given its `output`.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 const MAX_MESSAGE_BYTES: usize = 1500;
 const MAX_QUOTED_BYTES: usize = 80;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
     UnknownModel,

@@ -10,6 +10,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::Failure;
+use crate::clock::Timestamp;
 
 const LENGTHS_BYTES: usize = 8;
 const READ_BYTES: usize = 128 << 10;
@@ -80,6 +81,7 @@ pub struct JobOrder {
     pub rank: u8,
     pub chunks: bool,
     pub is_repeat: bool,
+    pub is_traced: bool,
     pub content_type: Option<String>,
     pub accept: Option<String>,
 }
@@ -90,6 +92,8 @@ pub enum FromRunner {
     Loaded(Result<Ready, Failure>),
     BusySlots(usize),
     Pong,
+    /// It comes before the ends of its jobs.
+    Batch(Batch),
     Job(Ticket, JobEvent),
 }
 
@@ -121,7 +125,27 @@ pub enum JobEvent {
         run_time: Duration,
         /// The job's share of the batches it was in.
         slot_time: Duration,
+        stages: Stages,
     },
+}
+
+/// When a job was read, from when to when its batches ran, and when its output was made.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Stages {
+    pub read: [Timestamp; 2],
+    pub run: [Timestamp; 2],
+    pub done: Timestamp,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Batch {
+    pub run: [Timestamp; 2],
+    pub pieces: usize,
+    /// Tokens or elements, and how many of those are padding.
+    pub cost: u64,
+    pub padding: u64,
+    /// Each once.
+    pub traced_jobs: Vec<Ticket>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,6 +20,10 @@ macro_rules! checked_string {
             pub fn as_str(&self) -> &str {
                 &self.0
             }
+
+            pub fn shared(&self) -> Arc<str> {
+                self.0.clone()
+            }
         }
 
         impl TryFrom<String> for $type {

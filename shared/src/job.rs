@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::blobs::BlobRef;
 use crate::cache::CacheKey;
 use crate::clock::Timestamp;
+use crate::trace::{self, Context};
 use crate::{Code, Failure, JobId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,9 +42,22 @@ pub struct JobSpec {
     pub is_retry: bool,
     /// A range starts when this job has ended.
     pub after: Option<JobId>,
+    /// The parent of its spans, if its trace is sampled.
+    pub span: Option<u64>,
 }
 
 impl JobSpec {
+    /// `None` unless this process is to send spans for it.
+    pub fn traced(&self) -> Option<Context> {
+        let span = self.span.filter(|_| trace::is_on())?;
+        Some(Context { trace: u128::from_str_radix(&self.trace_id, 16).ok()?, span, is_sampled: true })
+    }
+
+    pub fn follow_trace(&mut self, parent: Context) {
+        (self.trace_id, self.span) =
+            (parent.trace_id(), Some(parent.span).filter(|span| parent.is_sampled && *span != 0));
+    }
+
     pub fn timeout(&self) -> Option<Duration> {
         self.timeout_ms.map(Duration::from_millis)
     }

@@ -36,7 +36,9 @@ pub mod roles;
 pub mod sequence;
 pub mod status;
 mod streams;
+pub mod tally;
 pub mod telemetry;
+pub mod trace;
 pub mod transfer;
 
 pub use failure::{Code, Failure};

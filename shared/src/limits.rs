@@ -40,6 +40,8 @@ pub const MAX_PIXELS: usize = 1 << 27;
 pub const MAX_PICTURE_BYTES: u64 = 4096 * MIB as u64;
 /// Objects on their way through one coordinator.
 pub const MAX_TRANSFERS: usize = 256;
+/// Of one command.
+pub const MAX_JOBS_IN_A_TRACE: usize = 100;
 pub const DEFAULT_CACHE_BYTES: u64 = 256 * MIB as u64;
 pub const MAX_LISTED_JOBS: usize = 1000;
 

@@ -41,6 +41,8 @@ pub struct ListedJob {
     pub state: State,
     pub code: Option<Code>,
     pub model: Name,
+    /// `group` for a group.
+    pub capability: Name,
     pub priority: Priority,
     pub pool: Option<Name>,
     pub admitted_us: Timestamp,

@@ -126,6 +126,10 @@ impl Names {
         format!("{}.farm.adverts", self.prefix)
     }
 
+    pub fn tallies(&self) -> String {
+        format!("{}.farm.tallies", self.prefix)
+    }
+
     pub fn roll_call(&self) -> String {
         format!("{}.farm.roll-call", self.prefix)
     }

@@ -27,19 +27,21 @@ macro_rules! options {
             /// Header names are read in any case. An unknown `Ortyard-` header is refused,
             /// because ignoring a misspelt `Ortyard-Id` would run a job twice.
             pub fn from_headers(headers: Option<&HeaderMap>) -> Result<Self, Failure> {
+                let pairs = headers.into_iter().flat_map(HeaderMap::iter);
+                Self::from_pairs(pairs.flat_map(|(name, values)| values.iter().map(move |value| (name.as_ref(), value.as_str()))))
+            }
+
+            pub fn from_pairs<'a>(headers: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, Failure> {
                 let mut options = Self::default();
-                for (name, values) in headers.into_iter().flat_map(HeaderMap::iter) {
-                    let name: &str = name.as_ref();
-                    for value in values {
-                        $(if name.eq_ignore_ascii_case($header) {
-                            set(&mut options.$field, $header, value.as_str())?;
-                            continue;
-                        })+
-                        if name.get(..8).is_some_and(|start| start.eq_ignore_ascii_case("ortyard-")) {
-                            return Err(Failure::invalid(format!(
-                                "unknown header {}; the options are {}", quoted(name), [$($header),+].join(", ")
-                            )));
-                        }
+                for (name, value) in headers {
+                    $(if name.eq_ignore_ascii_case($header) {
+                        set(&mut options.$field, $header, value)?;
+                        continue;
+                    })+
+                    if name.get(..8).is_some_and(|start| start.eq_ignore_ascii_case("ortyard-")) {
+                        return Err(Failure::invalid(format!(
+                            "unknown header {}; the options are {}", quoted(name), [$($header),+].join(", ")
+                        )));
                     }
                 }
                 Ok(options)
@@ -159,19 +161,6 @@ impl FromStr for Switch {
 impl Display for Switch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(if *self == Self::On { "true" } else { "off" })
-    }
-}
-
-impl Options {
-    /// The trace id in `traceparent`. As W3C asks, a malformed one starts a new trace.
-    pub fn trace_id(&self) -> String {
-        let given = self.traceparent.as_deref().and_then(|parent| parent.split('-').nth(1));
-        match given {
-            Some(id) if id.len() == 32 && u128::from_str_radix(id, 16).is_ok_and(|id| id != 0) => {
-                id.to_ascii_lowercase()
-            }
-            _ => uuid::Uuid::new_v4().simple().to_string(),
-        }
     }
 }
 

@@ -58,7 +58,7 @@ impl Role {
                 ([ours(&requests), ours(&["cache.stats"]), services].concat(), Vec::new())
             }
             Self::Worker => {
-                let news = ours(&["results.>", "reports.*", "farm.adverts", "farm.verdicts.*"]);
+                let news = ours(&["results.>", "reports.*", "farm.adverts", "farm.tallies", "farm.verdicts.*"]);
                 // A workstation drains itself with the credentials that it has.
                 let orders = [ours(&["workers", "status", "models", "operator.*"]), replies(&[self, Self::Admin])];
                 let objects = vec![format!("$O.{}.>", names.blobs_bucket())];

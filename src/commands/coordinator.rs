@@ -1,7 +1,7 @@
 use clap::Args;
 use ortyard_coordinator::{Coordinator, CoordinatorSettings};
 
-use crate::flags::{Global, GraceFlag, StoreFlags};
+use crate::flags::{Global, GraceFlag, HttpFlags, StoreFlags};
 use crate::print;
 use crate::signals::Signals;
 
@@ -10,9 +10,8 @@ pub struct CoordinatorFlags {
     /// Copies of each stream, on a NATS cluster [default: as they are, or 1]
     #[arg(long, env = "ORTYARD_REPLICAS", value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
     replicas: Option<u8>,
-    /// Serve /healthz and /readyz on this loopback port
-    #[arg(long, env = "ORTYARD_HTTP_PORT", value_name = "N")]
-    http_port: Option<u16>,
+    #[command(flatten)]
+    http: HttpFlags,
     #[command(flatten)]
     store: StoreFlags,
     #[command(flatten)]
@@ -24,7 +23,7 @@ pub async fn execute(global: &Global, flags: CoordinatorFlags) -> anyhow::Result
     let settings = CoordinatorSettings {
         connect: global.connect.settings()?,
         replicas: flags.replicas.map(usize::from),
-        http_port: flags.http_port,
+        http: flags.http.settings()?,
         input_check: ortyard_runner::capability::input_check,
         room: flags.store.room(None),
         retention: flags.store.retention(),

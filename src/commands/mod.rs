@@ -7,6 +7,7 @@ mod collect;
 mod coordinator;
 mod doctor;
 mod frames;
+mod health;
 mod job;
 mod model;
 mod orders;
@@ -19,6 +20,7 @@ pub mod worker;
 
 use clap::Subcommand;
 use ortyard_shared::operator::Order;
+use ortyard_shared::{Code, Failure, trace};
 
 use crate::flags::Global;
 
@@ -38,7 +40,12 @@ pub enum Command {
     Status {
         /// Show this worker, or those of this host, with the last words of their runners. For operators
         worker: Option<String>,
+        /// Show it again each second, until Ctrl-C
+        #[arg(long)]
+        watch: bool,
     },
+    /// Succeed if a coordinator answers, for the health checks of containers
+    Health(health::Health),
     /// Look at the cache of answers, or empty it
     #[command(subcommand)]
     Cache(cache::Cache),
@@ -86,6 +93,22 @@ impl Command {
             Self::Permissions(role) => return access::permissions(global, role),
             _ => {}
         }
+        let sends_jobs = match &self {
+            Self::Run(_) => Some("run"),
+            Self::Submit(_) => Some("submit"),
+            Self::Job(job::Job::Retry { .. }) => Some("job retry"),
+            _ => None,
+        };
+        // A variable that is meant for other programs must not keep this one from its work.
+        if (sends_jobs.is_some() || matches!(self, Self::Up(_) | Self::Coordinator(_) | Self::Worker(_)))
+            && let Err(error) = trace::start()
+        {
+            tracing::warn!("no traces are sent: {error:#}");
+        }
+        let span = sends_jobs.and_then(trace::begin_command);
+        if let Some((span, viewer)) = span.as_ref().filter(|span| span.own.is_sampled).zip(trace::viewer_url()) {
+            eprintln!("trace: {viewer}{}", span.own.trace_id());
+        }
         // One thread: this process only moves bytes, and the cores belong to the runners.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(async {
@@ -94,8 +117,8 @@ impl Command {
                 Self::Submit(submit) => submit.execute(global).await,
                 Self::Job(job) => job.execute(global).await,
                 Self::Model(model) => model.execute(global).await,
-                Self::Status { worker: None } => status::farm(global).await,
-                Self::Status { worker: Some(worker) } => status::worker(global, &worker).await,
+                Self::Status { worker, watch } => status::execute(global, worker.as_deref(), watch).await,
+                Self::Health(health) => health.execute(global).await,
                 Self::Cache(cache) => cache.execute(global).await,
                 Self::Drain(drain) => drain.execute(global).await,
                 Self::Resume(target) => {
@@ -113,6 +136,12 @@ impl Command {
         });
         // An interrupted download need not be waited for.
         runtime.shutdown_background();
+        let failure = outcome
+            .as_ref()
+            .err()
+            .map(|error| error.downcast_ref().map_or(Code::Other, |failure: &Failure| failure.code));
+        span.into_iter().for_each(|span| span.failed_if(failure).send());
+        trace::flush();
         outcome
     }
 }

@@ -97,7 +97,7 @@ impl Run {
             prefix: global.connect.plain().prefix,
             sources: global.sources(),
             port: 0,
-            http_port: None,
+            http: None,
             data: scratch.path().join("data"),
             worker: Some(worker),
             store: StoreFlags::plain(),

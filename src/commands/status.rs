@@ -1,11 +1,21 @@
+use std::io::IsTerminal;
+
 use ortyard_shared::advert::{Advert, Rest, RunnerInfo};
-use ortyard_shared::operator::{Order, RunnerEnding};
+use ortyard_shared::limits::HEARTBEAT;
+use ortyard_shared::operator::{Inspection, Order, RunnerEnding};
 use ortyard_shared::status::{QueueStatus, Status};
 use serde::Serialize;
 
 use super::orders;
 use crate::flags::Global;
 use crate::print;
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+enum View {
+    Farm(Farm),
+    Workers(Vec<Inspection>),
+}
 
 #[derive(Serialize)]
 struct Farm {
@@ -14,9 +24,33 @@ struct Farm {
     workers: Vec<Advert>,
 }
 
-pub async fn farm(global: &Global) -> anyhow::Result<()> {
-    let client = global.client().await?;
-    let (status, workers) = tokio::try_join!(client.status(), client.workers())?;
+pub async fn execute(global: &Global, name: Option<&str>, watches: bool) -> anyhow::Result<()> {
+    let (client, redraws) = (global.client().await?, watches && !global.json && std::io::stdout().is_terminal());
+    loop {
+        let view = match name {
+            Some(name) => orders::give(&client, Some(name), &Order::Inspect).await.map(View::Workers),
+            None => tokio::try_join!(client.status(), client.workers())
+                .map(|(status, workers)| View::Farm(Farm { status, workers }))
+                .map_err(Into::into),
+        };
+        // Only now, so that the screen is never empty while the farm answers.
+        if redraws {
+            print::line(CLEAR_SCREEN)?;
+        }
+        match view {
+            Ok(View::Farm(found)) => farm(global, found)?,
+            Ok(View::Workers(found)) => workers(global, found)?,
+            Err(error) if watches => eprintln!("error: {error:#}"),
+            Err(error) => return Err(error),
+        }
+        if !watches {
+            return Ok(());
+        }
+        tokio::time::sleep(HEARTBEAT).await;
+    }
+}
+
+fn farm(global: &Global, Farm { status, workers }: Farm) -> anyhow::Result<()> {
     if global.json {
         return print::json(&Farm { status, workers });
     }
@@ -38,8 +72,8 @@ pub async fn farm(global: &Global) -> anyhow::Result<()> {
     }
 }
 
-pub async fn worker(global: &Global, name: &str) -> anyhow::Result<()> {
-    for inspection in orders::give(&global.client().await?, Some(name), &Order::Inspect).await? {
+fn workers(global: &Global, inspections: Vec<Inspection>) -> anyhow::Result<()> {
+    for inspection in inspections {
         if global.json {
             print::json(&inspection)?;
             continue;

@@ -13,7 +13,7 @@ use ortyard_shared::roles::Role;
 use super::access::join_line;
 use super::model::Described;
 use crate::farm::{FarmSettings, Reach, Running, with_farm};
-use crate::flags::{Global, GraceFlag, StoreFlags, WorkerFlags};
+use crate::flags::{Global, GraceFlag, HttpFlags, StoreFlags, WorkerFlags};
 use crate::print;
 use crate::signals::Signals;
 
@@ -28,9 +28,8 @@ pub struct Up {
     /// The NATS port; 0 picks a free one
     #[arg(long, env = "ORTYARD_PORT", default_value_t = 4222, value_name = "N")]
     port: u16,
-    /// Serve /healthz and /readyz on this loopback port
-    #[arg(long, env = "ORTYARD_HTTP_PORT", value_name = "N")]
-    http_port: Option<u16>,
+    #[command(flatten)]
+    http: HttpFlags,
     /// Where jobs, results and models are stored [default: data in ORTYARD_HOME]
     #[arg(long, env = "ORTYARD_DATA_DIR", value_name = "FOLDER")]
     data_dir: Option<PathBuf>,
@@ -111,7 +110,7 @@ impl Up {
             prefix: global.connect.plain().prefix,
             sources: global.sources(),
             port: self.listen.as_ref().and_then(|listen| listen.port).unwrap_or(self.port),
-            http_port: self.http_port,
+            http: self.http.settings()?,
             data: data.clone(),
             worker: (!self.no_worker).then_some(self.worker),
             store: self.store,

@@ -14,7 +14,8 @@ use ortyard_shared::credentials::Credentials;
 const USUAL_SERVER: &str = "nats://127.0.0.1:4222";
 pub const JOIN_VARIABLE: &str = "ORTYARD_JOIN";
 /// No child process needs them.
-pub const SECRET_VARIABLES: [&str; 4] = [JOIN_VARIABLE, "NATS_URL", "NATS_PASSWORD", "NATS_TOKEN"];
+pub const SECRET_VARIABLES: [&str; 5] =
+    [JOIN_VARIABLE, "ORTYARD_HTTP_TOKEN", "NATS_URL", "NATS_PASSWORD", "NATS_TOKEN"];
 
 #[derive(Args)]
 #[command(next_help_heading = "Connecting")]

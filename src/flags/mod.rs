@@ -19,7 +19,7 @@ use ortyard_shared::{Digest, Failure, JobId, Name};
 
 pub use connect::{ConnectFlags, JOIN_VARIABLE, SECRET_VARIABLES, issued_in};
 pub use model::ModelFlags;
-pub use roles::{GraceFlag, StoreFlags, WorkerFlags, slots_up_to};
+pub use roles::{GraceFlag, HttpFlags, StoreFlags, WorkerFlags, slots_up_to};
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]

@@ -1,13 +1,14 @@
 //! The settings of a worker and of a coordinator, which `up` has too.
 
 use std::env;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser};
-use ortyard_coordinator::{CacheSettings, Retention, RoomSettings};
+use ortyard_coordinator::{CacheSettings, HttpSettings, Retention, RoomSettings};
 use ortyard_provision::choice::Wish;
 use ortyard_shared::Name;
 use ortyard_shared::cache::CacheBackend;
@@ -178,4 +179,25 @@ pub struct GraceFlag {
     /// How long running jobs get to finish after SIGTERM or Ctrl-C
     #[arg(long, env = "ORTYARD_GRACE", value_name = "TIME", default_value_t = Span(DEFAULT_GRACE))]
     pub grace: Span,
+}
+
+#[derive(Args)]
+pub struct HttpFlags {
+    /// Serve the dashboard, the HTTP API, /metrics, /healthz and /readyz on this port
+    #[arg(long, env = "ORTYARD_HTTP_PORT", value_name = "N")]
+    http_port: Option<u16>,
+    /// The address for that. Beyond loopback it needs a token
+    #[arg(long, env = "ORTYARD_HTTP_LISTEN", value_name = "IP", default_value = "127.0.0.1", requires = "http_port")]
+    http_listen: IpAddr,
+    /// The bearer token that HTTP then asks for. Other users can see arguments, so set the variable
+    #[arg(long, env = "ORTYARD_HTTP_TOKEN", hide_env_values = true, value_name = "SECRET")]
+    http_token: Option<String>,
+}
+
+impl HttpFlags {
+    pub fn settings(&self) -> anyhow::Result<Option<HttpSettings>> {
+        let token = self.http_token.clone().filter(|token| !token.is_empty());
+        let settings = self.http_port.map(|port| HttpSettings { address: (self.http_listen, port).into(), token });
+        settings.iter().try_for_each(HttpSettings::check).map(|()| settings)
+    }
 }

@@ -1,21 +1,22 @@
 //! Tells the farm what this worker is and how busy.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use futures_util::StreamExt;
 use ortyard_provision::host::{cards, memory};
-use ortyard_shared::VERSION;
 use ortyard_shared::advert::{Advert, Slots, WorkerState};
 use ortyard_shared::caller::json;
 use ortyard_shared::limits::HEARTBEAT;
+use ortyard_shared::{VERSION, bundle};
 
 use crate::State;
 
 /// The heartbeats over which the rate is taken.
 const RATE_BEATS: usize = 5;
+const TALLIES_A_MESSAGE: usize = 64;
 
 /// The count of finished jobs at the last few heartbeats.
 #[derive(Default)]
@@ -43,7 +44,19 @@ pub async fn advertise(state: &State) -> Advert {
     advert
 }
 
+async fn send_tallies(state: &State) {
+    let (tallies, farm) = (Vec::from_iter(state.models.tallies.take()), &state.farm);
+    for some in tallies.chunks(TALLIES_A_MESSAGE) {
+        let _ = tokio::time::timeout(
+            HEARTBEAT,
+            farm.tell(farm.names.tallies(), bundle::encode(&HashMap::<_, _>::from_iter(some.iter().cloned()))),
+        )
+        .await;
+    }
+}
+
 pub async fn take_leave(state: &State) {
+    send_tallies(state).await;
     state.farm.tell(state.farm.names.adverts(), json(&Advert { state: WorkerState::Stopped, ..advert(state) })).await;
 }
 
@@ -86,7 +99,10 @@ pub async fn keep_advertising(state: Arc<State>) -> anyhow::Result<impl Future<O
     Ok(async move {
         loop {
             tokio::select! {
-                _ = heartbeat.tick() => state.rate.note(state.jobs_done.load(Relaxed)),
+                _ = heartbeat.tick() => {
+                    state.rate.note(state.jobs_done.load(Relaxed));
+                    send_tallies(&state).await;
+                }
                 Some(_) = roll_calls.next() => {}
             }
             advertise(&state).await;

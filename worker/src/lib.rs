@@ -66,6 +66,10 @@ struct State {
     giving_up: CancellationToken,
 }
 
+pub fn host_name() -> String {
+    gethostname::gethostname().to_string_lossy().into_owned()
+}
+
 pub struct Worker {
     state: Arc<State>,
     chores: JoinSet<()>,
@@ -84,7 +88,7 @@ impl Worker {
         farm.round_trip().await?;
         let WorkerSettings { home, device, slots, pool, models } = settings;
         let slots = slots.unwrap_or_else(|| device::default_slots(device.card.as_ref()));
-        let host = gethostname::gethostname().to_string_lossy().into_owned();
+        let host = host_name();
         let (reports, to_send) = reports::Reports::new();
         let state = Arc::new(State {
             id: Name::unique(&host),

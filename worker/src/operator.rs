@@ -22,7 +22,7 @@ pub async fn serve(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>
             if order.reply.as_ref().is_some_and(|reply| !state.farm.names.is_safe_reply(reply)) {
                 return tracing::warn!("dropped an order without a usable reply subject");
             }
-            let caller = Caller { nats: &state.farm.nats, reply: order.reply };
+            let caller = Caller::new(&state.farm.nats, order.reply);
             match carry_out(&state, &order.payload).await {
                 Ok(inspection) => caller.answer(inspection).await,
                 Err(failure) => caller.refuse(failure).await,

@@ -15,7 +15,7 @@ pub async fn serve(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>
     Ok(async move {
         while let Some(request) = requests.next().await {
             let Some(reply) = request.reply.filter(|reply| state.farm.names.is_safe_reply(reply)) else { continue };
-            let caller = Caller { nats: &state.farm.nats, reply: Some(reply) };
+            let caller = Caller::new(&state.farm.nats, Some(reply));
             match answer(&state, request.subject.rsplit('.').next()).await {
                 Ok(stats) => caller.answer(json(&stats)).await,
                 Err(failure) => caller.refuse(failure).await,
@@ -24,7 +24,7 @@ pub async fn serve(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>
     })
 }
 
-async fn answer(State { cache, id, .. }: &State, verb: Option<&str>) -> Result<CacheStats, Failure> {
+async fn answer(state @ State { cache, .. }: &State, verb: Option<&str>) -> Result<CacheStats, Failure> {
     match (verb, &cache.backend) {
         (Some("clear"), Some(backend)) => {
             cache.claims.clear();
@@ -35,11 +35,15 @@ async fn answer(State { cache, id, .. }: &State, verb: Option<&str>) -> Result<C
         (Some("clear" | "stats"), _) => {}
         _ => return Err(Failure::invalid("that is not a request: use cache.stats or cache.clear")),
     }
+    Ok(stats(state).await)
+}
+
+pub async fn stats(State { cache, id, .. }: &State) -> CacheStats {
     let (entries, bytes) = match &cache.backend {
         Some(backend) => backend.usage().await,
         None => (0, 0),
     };
     let [hits, misses, joined] = [&cache.hits, &cache.misses, &cache.joined].map(|count| count.load(Relaxed));
     let (backend, max_bytes) = (cache.settings.backend, cache.settings.max_bytes);
-    Ok(CacheStats { coordinator: id.clone(), backend, entries, bytes, max_bytes, hits, misses, joined })
+    CacheStats { coordinator: id.clone(), backend, entries, bytes, max_bytes, hits, misses, joined }
 }

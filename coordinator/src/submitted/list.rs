@@ -176,6 +176,16 @@ impl Search<'_> {
 }
 
 fn listed(id: JobId, lane: Lane, state: JobState, admitted_us: Timestamp) -> ListedJob {
-    let Lane { model, priority, placement, .. } = lane;
-    ListedJob { id, state, code: None, model, priority, pool: placement.pool, admitted_us, finished_us: None }
+    let Lane { model, capability, priority, placement, .. } = lane;
+    ListedJob {
+        id,
+        state,
+        code: None,
+        model,
+        capability,
+        priority,
+        pool: placement.pool,
+        admitted_us,
+        finished_us: None,
+    }
 }

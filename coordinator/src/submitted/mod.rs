@@ -9,9 +9,12 @@ mod wait;
 
 use bytes::Bytes;
 use ortyard_shared::caller::json;
+use ortyard_shared::clock::Timestamp;
+use ortyard_shared::create_once::Written;
 use ortyard_shared::failure::quoted;
 use ortyard_shared::job_store::StoredJob;
 use ortyard_shared::result::{self, JobResult, StoredInput};
+use ortyard_shared::trace::Service;
 use ortyard_shared::{Code, Failure, JobId};
 
 pub use list::list;
@@ -23,7 +26,7 @@ pub use wait::wait;
 
 use crate::State;
 
-fn unknown(id: &JobId) -> Failure {
+pub fn unknown(id: &JobId) -> Failure {
     let message = format!(
         "no submitted job has the id {}; `run` jobs are not stored, and finished jobs are removed in time",
         quoted(id.as_str())
@@ -122,7 +125,15 @@ async fn end(state: &State, job: &StoredJob, why: Failure) -> Result<Bytes, Fail
     let id = &job.spec.id;
     let history = state.jobs.last_attempt(id).await?.map(|attempt| attempt.history()).unwrap_or_default();
     let result = JobResult::ended(&job.lane, &job.spec, history, Some(why));
-    state.jobs.put_result(job, &result, result.encode(), None).await?;
+    if state.jobs.put_result(job, &result, result.encode(), None).await? != Written::AlreadyThere
+        && !job.lane.is_of_groups()
+    {
+        let code = result.error.map(|failure| failure.code);
+        state.counts.recent.note(&job.lane.model, |tally| tally.ended(code));
+        job.spec.traced().into_iter().for_each(|parent| {
+            parent.span(Service::Coordinator, "end", Timestamp::now()).of_job(id).failed_if(code).send()
+        });
+    }
     state.sweeper.job_ended();
     state.jobs.result(id).await?.ok_or_else(|| unknown(id))
 }

@@ -8,13 +8,15 @@ mod pool;
 mod progress;
 mod queue;
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ortyard_shared::capability::Input;
-use ortyard_shared::frames::{FromRunner, JobEvent, JobOrder, Ticket, ToRunner};
+use ortyard_shared::clock::Timestamp;
+use ortyard_shared::frames::{Batch, FromRunner, JobEvent, JobOrder, Ticket, ToRunner};
 
 pub use batches::Batches;
 pub use link::Link;
@@ -181,7 +183,7 @@ impl<M: Model> Engine<M> {
         let _span = tracing::debug_span!("split", jobs = jobs.len()).entered();
         let mut split = Vec::with_capacity(jobs.len());
         for (order, body) in jobs {
-            let began = Instant::now();
+            let began = Timestamp::now();
             let input = Input {
                 body: &body,
                 content_type: order.content_type.as_deref(),
@@ -197,8 +199,8 @@ impl<M: Model> Engine<M> {
                             order.ticket,
                             Err(failure),
                             false,
-                            Duration::ZERO,
-                            began.elapsed(),
+                            [Duration::ZERO, began.elapsed()],
+                            ([began, Timestamp::now()], None),
                         );
                     }
                     continue;
@@ -214,7 +216,7 @@ impl<M: Model> Engine<M> {
                     }
                 });
             }
-            let job = Arc::new(Progress::new(&self.model, &order, request, answers, began.elapsed()));
+            let job = Arc::new(Progress::new(&self.model, &order, request, answers, [began, Timestamp::now()]));
             if let Some(started) = started {
                 job.started.get_or_init(|| started);
             }
@@ -247,13 +249,22 @@ impl<M: Model> Engine<M> {
     fn run(&self, batch: Vec<Waiting<M>>) {
         let Some(longest) = batch.iter().map(|waiting| waiting.size).max() else { return };
         let _span = tracing::debug_span!("batch", pieces = batch.len()).entered();
-        let began = Instant::now();
+        let began = Timestamp::now();
         let pieces: Vec<&M::Piece> = batch.iter().map(|waiting| &waiting.piece).collect();
         let answers = self.batches.run(&self.model, &pieces, longest);
         assert_eq!(answers.len(), batch.len());
-        let share = began.elapsed() / batch.len() as u32;
+        let (run, cost) = ([began, Timestamp::now()], (longest.length * batch.len()) as u64);
+        let (share, filled) = (
+            run[1].since(began) / batch.len() as u32,
+            batch.iter().map(|waiting| waiting.size.length as u64).sum::<u64>(),
+        );
+        let traced =
+            BTreeSet::from_iter(batch.iter().filter(|waiting| waiting.job.is_traced).map(|waiting| waiting.job.ticket));
+        let report =
+            Batch { run, pieces: batch.len(), cost, padding: cost - filled, traced_jobs: traced.into_iter().collect() };
+        self.outbox.send(&FromRunner::Batch(report), &[]);
         for (Waiting { job, index, .. }, answer) in batch.into_iter().zip(answers) {
-            job.advance(&self.model, &self.outbox, Some((index, answer)), share);
+            job.advance(&self.model, &self.outbox, Some((index, answer, run)), share);
         }
     }
 }

@@ -57,6 +57,8 @@ pub struct EmbedOutput<'a> {
     pub dimensions: Option<usize>,
     pub distance: &'a str,
     pub normalised: bool,
+    /// That the model read, special ones included.
+    pub tokens: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub echo: Option<&'a RawValue>,
 }

@@ -4,6 +4,7 @@ pub mod embed;
 pub mod image;
 pub mod scoring;
 pub mod tensor;
+mod tensor_binary;
 mod tensor_json;
 mod tensor_safetensors;
 pub mod text;

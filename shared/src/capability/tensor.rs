@@ -9,8 +9,9 @@ use crate::failure::quoted;
 use crate::limits::MAX_TENSOR_RANK;
 use crate::{Code, Failure};
 
-pub use tensor_json::encode as to_json;
-pub use tensor_safetensors::encode as to_safetensors;
+pub use super::tensor_binary::InferRequest;
+pub use tensor_json::{encode as to_json, outputs_in_json};
+pub use tensor_safetensors::{decode as from_safetensors, encode as to_safetensors};
 
 pub const SAFETENSORS: &str = "application/x-safetensors";
 
@@ -104,7 +105,7 @@ pub struct Signature {
 }
 
 /// What a request says of an input before its elements are read.
-pub(super) struct Header<'a> {
+pub struct Header<'a> {
     pub name: &'a str,
     pub datatype: Datatype,
     pub shape: &'a [usize],
@@ -135,7 +136,7 @@ impl Signature {
     /// Reads a request, and refuses one that does not fit the model with what the model expects.
     pub fn parse(&self, input: Input<'_>) -> Result<TensorRequest, Failure> {
         let (mut inputs, wanted) = if names_safetensors(input.content_type) {
-            (tensor_safetensors::decode(input.body, self)?, Vec::new())
+            (from_safetensors(input.body, |headers| self.check(headers))?, Vec::new())
         } else {
             tensor_json::decode(input, self)?
         };
@@ -153,7 +154,7 @@ impl Signature {
         Ok(TensorRequest { inputs, outputs, wants_safetensors })
     }
 
-    fn output_indices(&self, wanted: &[String]) -> Result<Vec<usize>, Failure> {
+    pub(super) fn output_indices(&self, wanted: &[String]) -> Result<Vec<usize>, Failure> {
         let mut indices = Vec::new();
         for name in wanted {
             let index = self.outputs.iter().position(|spec| spec.name == *name);

@@ -61,7 +61,22 @@ pub(super) fn decode(input: Input<'_>, signature: &Signature) -> Result<(Vec<Ten
     Ok((tensors, request.outputs.into_iter().map(|output| output.name).collect()))
 }
 
-fn read_elements(header: &Header<'_>, json: &RawValue) -> Result<Elements, String> {
+/// Reads what a runner has written.
+pub fn outputs_in_json(json: &[u8]) -> Result<Vec<Tensor>, Failure> {
+    #[derive(Deserialize)]
+    struct Output<'a> {
+        #[serde(borrow)]
+        outputs: Vec<JsonTensor<'a>>,
+    }
+    let read = |JsonTensor { name, datatype, shape, data }| {
+        let data = read_elements(&Header { name: &name, datatype, shape: &shape }, data)
+            .map_err(|problem| Failure::unavailable("read an output", problem))?;
+        Ok(Tensor { name, datatype, shape, data })
+    };
+    Input::json(json).parse_json::<Output>("outputs")?.outputs.into_iter().map(read).collect()
+}
+
+pub(super) fn read_elements(header: &Header<'_>, json: &RawValue) -> Result<Elements, String> {
     let wanted = header.element_count();
     // The shape is the caller's word; the length of the text is a fact.
     let capacity = wanted.min(json.get().len() / 2 + 1) * header.datatype.width().unwrap_or(0);

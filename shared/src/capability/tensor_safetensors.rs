@@ -3,7 +3,7 @@
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use super::tensor::{Datatype, Elements, Header, Signature, Tensor};
+use super::tensor::{Datatype, Elements, Header, Tensor};
 use crate::Failure;
 use crate::failure::quoted;
 
@@ -23,7 +23,8 @@ const DATATYPES: [(Datatype, Dtype); 13] = [
     (Datatype::Fp64, Dtype::F64),
 ];
 
-pub(super) fn decode(body: &[u8], signature: &Signature) -> Result<Vec<Tensor>, Failure> {
+/// `check` sees the tensors before any is copied.
+pub fn decode(body: &[u8], check: impl FnOnce(&[Header<'_>]) -> Result<(), Failure>) -> Result<Vec<Tensor>, Failure> {
     let file = SafeTensors::deserialize(body)
         .map_err(|error| Failure::invalid(format!("the body is not safetensors: {error}")))?;
     let mut views = file.tensors();
@@ -36,7 +37,7 @@ pub(super) fn decode(body: &[u8], signature: &Signature) -> Result<Vec<Tensor>, 
         })?;
         headers.push(Header { name, datatype, shape: view.shape() });
     }
-    signature.check(&headers)?;
+    check(&headers)?;
     let tensor = |(header, (_, view)): (&Header, &(String, TensorView))| {
         if header.datatype == Datatype::Bool && view.data().iter().any(|&byte| byte > 1) {
             return Err(Failure::invalid(format!(

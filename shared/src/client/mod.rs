@@ -91,7 +91,7 @@ impl Client {
         options: &Options,
         mut on_chunk: impl FnMut(Bytes),
     ) -> Result<Finished, Failure> {
-        let mut options = Options { heartbeat: Some(Switch::On), ..options.clone() };
+        let mut options = Options { heartbeat: Some(Switch::On), ..traced(options) };
         let (body, uploaded) = self.place_input(input, &mut options).await?;
         let mut retries = Retries::default();
         let outcome = loop {
@@ -190,7 +190,7 @@ impl Client {
     /// Stores a job and returns its receipt. Sending it again after a fault is safe, because the
     /// job always has an id by then.
     pub async fn submit(&self, model: &Name, input: Bytes, options: &Options) -> Result<JobResult, Failure> {
-        let mut options = options.clone();
+        let mut options = traced(options);
         let id = options.id.get_or_insert_with(JobId::generate).clone();
         let (body, uploaded) = self.place_input(input, &mut options).await?;
         let receipt = self.request_patiently(&format!("submit.{model}"), body, &options).await;
@@ -210,7 +210,7 @@ impl Client {
 
     /// Submits a finished job again, and returns the new job's receipt. `options` replace the old job's.
     pub async fn retry(&self, id: &JobId, options: &Options) -> Result<JobResult, Failure> {
-        let mut options = options.clone();
+        let mut options = traced(options);
         options.id.get_or_insert_with(JobId::generate);
         self.request_patiently(&format!("job.retry.{id}"), Bytes::new(), &options).await
     }
@@ -343,6 +343,10 @@ impl Client {
     async fn query<T: DeserializeOwned>(&self, rest: &str) -> Result<T, Failure> {
         parsed(&self.request(rest, Bytes::new(), &Options::default(), SILENCE).await?)
     }
+}
+
+fn traced(options: &Options) -> Options {
+    Options { traceparent: options.traceparent.clone().or_else(crate::trace::parent_for_next_job), ..options.clone() }
 }
 
 fn parsed<T: DeserializeOwned>(reply: &[u8]) -> Result<T, Failure> {

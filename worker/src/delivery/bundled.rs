@@ -17,7 +17,7 @@ use ortyard_shared::result::JobResult;
 use ortyard_shared::{Code, Failure, JobId, Name};
 
 use super::{Delivery, Settlement};
-use crate::execute::{Ended, Listener, execute};
+use crate::execute::{Ended, Listener, execute, span_of_try};
 use crate::{State, peers};
 
 pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Settlement> {
@@ -29,7 +29,11 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
     let lost_workers = delivery.count - 1;
     let run = async |(job, mut history): (Job, History)| {
         history.attempts += lost_workers;
-        let fail = |history, failure| {
+        if let Some(parent) = job.spec.traced().filter(|_| lost_workers > 0) {
+            span_of_try(parent, lane, &job.spec, None, job.spec.admitted_us).failed_if(Some(Code::WorkerLost)).send();
+        }
+        let fail = |history, failure: Failure| {
+            state.models.tallies.note(&lane.model, |tally| tally.ended(Some(failure.code)));
             let result = JobResult::ended(lane, &job.spec, history, Some(failure));
             (News::Finished { slot_time: Duration::MAX, reuse: Reuse::No }, result.encode(), None)
         };

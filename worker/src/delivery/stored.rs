@@ -11,10 +11,12 @@ use ortyard_shared::history::{Attempt, Cause, History};
 use ortyard_shared::job::Job;
 use ortyard_shared::job_store::{RESULT_TOKEN, StoredJob, Twin, decode_spec};
 use ortyard_shared::limits::{LEASE_RENEWAL, RESULT_NOTICED};
-use ortyard_shared::{Failure, JobId};
+use ortyard_shared::tally::Stage;
+use ortyard_shared::trace::Service;
+use ortyard_shared::{Code, Failure, JobId};
 
 use super::{Delivery, Settlement};
-use crate::execute::{Ended, Listener, execute};
+use crate::execute::{Ended, Listener, execute, span_of_try};
 use crate::{State, peers};
 
 const STORE_PAUSE: Duration = Duration::from_millis(500);
@@ -46,7 +48,13 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
         match execute(state, &stored.lane, &job, history, &store).await {
             Ended::With { result, encoded, reuse, slot_time } => {
                 // Stored before the acknowledgement: swapped, a crash between them would lose the job.
+                let began = Timestamp::now();
                 store.write(|| state.jobs.put_result(&stored, &result, encoded.clone(), Some(reuse))).await;
+                state.models.tallies.note(&stored.lane.model, |tally| tally.took(Stage::Store, began.elapsed()));
+                job.spec
+                    .traced()
+                    .into_iter()
+                    .for_each(|parent| parent.span(Service::Worker, "store result", began).send());
                 Ok((AckKind::Ack, Some(slot_time)))
             }
             Ended::PutBack { pause, .. } => Ok((AckKind::Nak(Some(pause).filter(|pause| !pause.is_zero())), None)),
@@ -126,6 +134,7 @@ impl<'a> Store<'a> {
             Twin::Answered(output) => {
                 let (result, encoded) = output.result_for(lane, spec);
                 self.write(|| jobs.put_result(self.job, &result, encoded.clone(), None)).await;
+                self.state.models.tallies.note(&lane.model, |tally| tally.ended(None));
                 Some(NOTHING_TO_DO)
             }
         })
@@ -138,6 +147,11 @@ impl<'a> Store<'a> {
         // coordinator to ask, the job runs and nothing is held against it.
         if !last.over && !peers::is_alive(self.state, &last.worker).await.unwrap_or(true) {
             history.note(&last.worker, Cause::WorkerLost, last.alone, "its lease ran out");
+            // That worker could not tell of its own end.
+            if let Some(parent) = self.job.spec.traced() {
+                let lost = span_of_try(parent, &self.job.lane, &self.job.spec, Some(&last.worker), last.started_us);
+                lost.with("ortyard.attempt", i64::from(last.number)).failed_if(Some(Code::WorkerLost)).send();
+            }
         }
         Ok(history)
     }

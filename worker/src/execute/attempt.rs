@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ortyard_shared::blobs::Bucket;
+use ortyard_shared::clock::Timestamp;
 use ortyard_shared::frames::{JobEvent, OutputKind};
 use ortyard_shared::lane::Flavour;
 use ortyard_shared::limits::MAX_MANAGEMENT_WAIT;
@@ -85,7 +86,7 @@ impl<L: Listener> Execution<'_, L> {
             || self.listener.was_delivered_before()
             || std::mem::replace(&mut self.was_sent, true);
         let mut job = InRunner(
-            Some((runner.send(self.lane.rank(), self.spec, is_repeat, input.clone()), pass)),
+            Some((runner.send(self.lane.rank(), self.spec, is_repeat, self.timeline.context(), input.clone()), pass)),
             CANCEL_GRACE + in_pipe,
         );
         let (sent, _) = job.0.as_mut().expect("it was just put there");
@@ -133,11 +134,12 @@ impl<L: Listener> Execution<'_, L> {
 
     /// `None` if the job has stopped waiting.
     async fn wait_for_load(&mut self, model: &Arc<Model>) -> Option<Result<(), Failure>> {
-        let (state, model, began) = (self.state.clone(), model.clone(), Instant::now());
+        let (state, wanted, began) = (self.state.clone(), model.clone(), Instant::now());
         // A task of its own, or jobs that end sooner than the load would each begin it again.
-        let load = tokio::spawn(async move { state.mode.unless_draining(state.models.ensure_loaded(&model)).await });
+        let load = tokio::spawn(async move { state.mode.unless_draining(state.models.ensure_loaded(&wanted)).await });
         let loaded = tokio::time::timeout(self.spec.time_left().min(LOAD_PATIENCE), load).await;
         self.load_time += began.elapsed();
+        self.timeline.loaded = Some((Timestamp::now(), model.live_runner().and(model.presence().times)));
         loaded.ok()?.unwrap_or_else(|panic| Some(Err(Failure::unavailable("load the model", panic))))
     }
 
@@ -178,7 +180,8 @@ impl<L: Listener> Execution<'_, L> {
                     alarm.as_mut().reset(now + self.time_left(now).unwrap_or_default().min(WORTH_RECORDING));
                 }
                 Some((JobEvent::Chunk(seq), chunk)) => Box::pin(self.pass_on(seq, chunk)).await?,
-                Some((JobEvent::Finished { outcome, may_be_cached, run_time, slot_time }, output)) => {
+                Some((JobEvent::Finished { outcome, may_be_cached, run_time, slot_time, stages }, output)) => {
+                    self.timeline.in_runner = Some(stages);
                     (self.may_be_cached, self.is_random) = (may_be_cached, sent.runner.ready().is_random);
                     (self.run_time, self.slot_time) = (run_time, slot_time);
                     return Ok(Outcome::Answered(outcome.map(|kind| (kind, output))));

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod blame;
+mod timeline;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +19,11 @@ use ortyard_shared::job::{Job, JobSpec};
 use ortyard_shared::lane::{Flavour, Lane};
 use ortyard_shared::limits::MAX_BLOB_BYTES;
 use ortyard_shared::result::{JobResult, Timings};
+use ortyard_shared::tally::Stage;
 use ortyard_shared::{Code, Failure, JobId};
+
+use timeline::Timeline;
+pub use timeline::span_of_try;
 
 use crate::models::Model;
 use crate::runner::Ending;
@@ -61,6 +66,7 @@ struct Execution<'a, L> {
     spec: &'a JobSpec,
     listener: &'a L,
     history: History,
+    timeline: Timeline,
     alone: bool,
     /// The listener has been told of this attempt.
     is_recorded: bool,
@@ -82,7 +88,9 @@ enum Answer {
 
 #[tracing::instrument(level = "debug", skip_all, fields(job = %job.spec.id, model = %lane.model, trace_id = job.spec.trace_id))]
 pub async fn execute(state: &Arc<State>, lane: &Lane, job: &Job, history: History, listener: &impl Listener) -> Ended {
+    let queued = history.setbacks.last().map_or(job.spec.admitted_us, |setback| setback.at_us);
     let mut execution = Execution {
+        timeline: Timeline::begin(lane, &job.spec, &state.id, queued),
         state,
         lane,
         spec: &job.spec,
@@ -105,6 +113,9 @@ pub async fn execute(state: &Arc<State>, lane: &Lane, job: &Job, history: Histor
         Err(fault) if fault.retryable => Err(fault),
         Err(failure) => execution.conclude(Err(failure)).await,
     };
+    if let Err(fault) = &ended {
+        execution.timeline.send(execution.history.attempts, Some(fault.code));
+    }
     let ended = ended.unwrap_or_else(|fault| Ended::Fault { history: execution.history.clone(), fault });
     let has_news = execution.is_recorded || execution.history.setbacks.len() != setbacks_before;
     if has_news && !matches!(ended, Ended::With { .. }) {
@@ -147,6 +158,9 @@ impl<L: Listener> Execution<'_, L> {
                 Outcome::Answered(Err(failure)) => self.note_failure(&model, Cause::ModelFailed, failure),
                 Outcome::NotLoaded(failure) => self.note_failure(&model, Cause::NotLoaded, failure),
                 Outcome::RunnerEnded { how: Ending::Stopped, had_started } => {
+                    if had_started {
+                        self.next_try(Code::Unavailable);
+                    }
                     self.history.attempts -= u32::from(had_started);
                     continue;
                 }
@@ -163,10 +177,19 @@ impl<L: Listener> Execution<'_, L> {
                 // The job may have to wait for its next turn, and is not running until then.
                 Box::pin(self.record(self.history.attempts, true)).await;
             }
-            if let Some(answer) = self.judge(failure).await? {
+            let code = failure.as_ref().map_or(Code::RunnerCrashed, |failure| failure.code);
+            let verdict = self.judge(failure).await?;
+            self.next_try(code);
+            if let Some(answer) = verdict {
                 return Ok(answer);
             }
         }
+    }
+
+    /// The try that is over was not the job's last.
+    fn next_try(&mut self, failure: Code) {
+        self.timeline.send(self.history.attempts, Some(failure));
+        self.timeline = Timeline::begin(self.lane, self.spec, &self.state.id, Timestamp::now());
     }
 
     fn note_failure(&mut self, model: &Model, cause: Cause, failure: Failure) -> Option<Failure> {
@@ -198,7 +221,7 @@ impl<L: Listener> Execution<'_, L> {
         self.listener.record(&self.spec.id, attempt).await;
     }
 
-    async fn conclude(&self, output: Result<(OutputKind, Bytes), Failure>) -> Result<Ended, Failure> {
+    async fn conclude(&mut self, output: Result<(OutputKind, Bytes), Failure>) -> Result<Ended, Failure> {
         let Self { state, lane, spec, ref history, flavour, load_time, run_time, slot_time, .. } = *self;
         let queue_time = spec.admitted_us.elapsed().saturating_sub(load_time + run_time);
         let mut result = Box::new(JobResult {
@@ -230,6 +253,13 @@ impl<L: Listener> Execution<'_, L> {
             Box::pin(peers::tell_of_success(state, worker, &lane.digest)).await;
         }
         state.jobs_done.fetch_add(1, Relaxed);
+        let failure = output.err().map(|failure| failure.code);
+        state.models.tallies.note(&lane.model, |tally| {
+            tally.ended(failure);
+            tally.took(Stage::Total, spec.admitted_us.elapsed());
+            self.timeline.count(tally);
+        });
+        self.timeline.send(self.history.attempts, failure);
         Ok(Ended::With { result, encoded, reuse, slot_time })
     }
 }

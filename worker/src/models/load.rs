@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use ortyard_provision::plan::{Free, Plan};
 use ortyard_shared::clock::Timestamp;
-use ortyard_shared::frames::{LoadOrder, PathRules, ToRunner};
+use ortyard_shared::frames::{Batch, LoadOrder, PathRules, ToRunner};
 use ortyard_shared::limits::{MAX_CRASHES, MAX_LOAD_TIME};
 use ortyard_shared::manifest::Manifest;
 use ortyard_shared::operator::RunnerEnding;
+use ortyard_shared::trace::{Context, Service};
 use ortyard_shared::{Code, Failure, Name};
 use tokio::sync::{Mutex, MutexGuard};
 
-use super::{Model, Models, files, is_in_use};
+use super::{LoadTimes, Model, Models, files, is_in_use};
 use crate::device;
 use crate::runner::{Death, Runner};
 
@@ -79,7 +80,8 @@ impl Models {
         let (folder, slots) = (self.home.models().join(model.digest.hex()), self.slots_for(&model.name));
         let at_best = self.plan_at_best(&manifest, slots, folder.is_dir());
         at_best.shortage().map_or(Ok(()), |shortage| Err(does_not_fit(&shortage)))?;
-        let folder = files::fetch(&self.store, folder, &manifest).await?;
+        let (fetching, folder) = (Timestamp::now(), files::fetch(&self.store, folder, &manifest).await?);
+        let times = LoadTimes { fetching, fetched: Timestamp::now() };
         let ((plan, _placing), placed) = (self.place(&manifest, slots).await?, Instant::now());
 
         let (runtime, cores) = (self.device.runtime.clone(), (device::cores() * slots / self.slots).max(1));
@@ -93,7 +95,14 @@ impl Models {
         };
         let mut crashes = 0;
         let runner = loop {
-            match Runner::start(ToRunner::Load(order.clone()), manifest.encode().into(), self.mourner(model)).await {
+            match Runner::start(
+                ToRunner::Load(order.clone()),
+                manifest.encode().into(),
+                Box::new(self.batch_counter(model)),
+                self.mourner(model),
+            )
+            .await
+            {
                 Err(failure) if failure.code == Code::RunnerCrashed && crashes + 1 < MAX_CRASHES => crashes += 1,
                 started => break started?,
             }
@@ -103,6 +112,7 @@ impl Models {
             tracing::warn!(model = %model.name, "THIS MODEL RUNS ON THE CPU, because CUDA lacks its operators; a worker with --flavour cpu is faster at it");
         }
         model.set_runner(runner, plan.ram.needed_bytes, placed.elapsed());
+        model.presence().times = Some(times);
         Ok(())
     }
 
@@ -114,10 +124,28 @@ impl Models {
         self.settings.lock().unwrap().slots.get(model).map_or(self.slots, |most| self.slots.min(*most))
     }
 
+    /// A batch belongs to no one job, so it has a trace of its own, unless it is a single piece.
+    fn batch_counter(&self, model: &Model) -> impl Fn(Batch, Vec<Context>) + use<> {
+        let (name, tallies) = (model.name.clone(), self.tallies.clone());
+        move |batch, jobs| {
+            tallies.note(&name, |tally| tally.ran(&batch));
+            if !jobs.is_empty() && batch.pieces > 1 {
+                let span =
+                    Context::new_trace().span(Service::Runner, format!("batch {name}"), batch.run[0]).of_model(&name);
+                span.with("ortyard.batch.pieces", batch.pieces as i64)
+                    .with("ortyard.batch.padding", batch.padding as i64)
+                    .linked_to(jobs)
+                    .send_until(batch.run[1]);
+            }
+        }
+    }
+
     /// Keeps a runner's last words for the operator.
     fn mourner(&self, model: &Arc<Model>) -> impl FnOnce(Death) + use<> {
         let (name, model, endings) = (model.name.clone(), Arc::downgrade(model), self.endings.clone());
+        let tallies = self.tallies.clone();
         move |Death { pid, status, stderr }| {
+            tallies.note(&name, |tally| tally.runner_deaths += 1);
             tracing::warn!(model = %name, pid, status, stderr, "a runner died");
             model.upgrade().iter().for_each(|model| model.health().runner_died(Instant::now()));
             let mut endings = endings.lock().unwrap();

@@ -19,7 +19,7 @@ use ortyard_shared::model_store::ModelStore;
 use ortyard_shared::operator::RunnerEnding;
 use ortyard_shared::{Code, Digest, Failure, Name};
 
-pub use model::Model;
+pub use model::{LoadTimes, Model};
 
 use crate::device::Device;
 use crate::gate::{self, Gate, Refused, Step, Tenant};
@@ -45,6 +45,7 @@ pub struct ModelSettings {
 pub struct Models {
     pub gate: Arc<Gate<Arc<Model>>>,
     pub store: ModelStore,
+    pub tallies: Arc<ortyard_shared::tally::Tallies>,
     home: Home,
     device: Device,
     slots: usize,
@@ -83,6 +84,7 @@ impl Models {
         Self {
             gate: Gate::new(slots),
             store: ModelStore::new(farm),
+            tallies: Arc::default(),
             home,
             device,
             slots,

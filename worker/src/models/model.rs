@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use ortyard_shared::clock::Timestamp;
 use ortyard_shared::{Digest, Name};
 
 use super::health::Health;
@@ -26,7 +27,15 @@ pub struct Model {
     presence: Mutex<Presence>,
 }
 
+#[derive(Clone, Copy)]
+pub struct LoadTimes {
+    pub fetching: Timestamp,
+    pub fetched: Timestamp,
+}
+
 pub struct Presence {
+    /// Of its last load.
+    pub times: Option<LoadTimes>,
     /// The last that it had. It may have ended.
     pub runner: Option<Arc<Runner>>,
     pub planned_ram: u64,
@@ -42,7 +51,16 @@ pub struct Presence {
 impl Presence {
     fn new(runner: Option<Arc<Runner>>, planned_ram: u64, load_time: Duration) -> Self {
         let now = Instant::now();
-        Self { runner, planned_ram, load_time, loaded_at: now, last_used: now, displaced_at: None, no_room_at: None }
+        Self {
+            times: None,
+            runner,
+            planned_ram,
+            load_time,
+            loaded_at: now,
+            last_used: now,
+            displaced_at: None,
+            no_room_at: None,
+        }
     }
 
     pub fn turn(&self) -> Duration {

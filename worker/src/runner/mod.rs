@@ -9,9 +9,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use ortyard_shared::frames::{self, FromRunner, JobEvent, JobOrder, Ready, Ticket, ToRunner};
+use ortyard_shared::frames::{self, Batch, FromRunner, JobEvent, JobOrder, Ready, Ticket, ToRunner};
 use ortyard_shared::job::JobSpec;
 use ortyard_shared::limits::{HEARTBEAT, MAX_LOAD_TIME, MIB};
+use ortyard_shared::trace::Context;
 use ortyard_shared::{Code, Failure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::process::{Child, ChildStdin, ChildStdout};
@@ -24,13 +25,18 @@ use tokio_util::sync::CancellationToken;
 const UNANSWERED_PINGS: u32 = 10;
 
 type Event = (JobEvent, Bytes);
+/// Where a job's events go, and its span if it is traced.
+type Follower = (UnboundedSender<Event>, Option<Context>);
+/// With the spans of its jobs that are traced.
+type OnBatch = dyn Fn(Batch, Vec<Context>) + Send + Sync;
 
 /// Its channels are bounded by the deliveries that the worker holds.
 pub struct Runner {
     pub pid: u32,
     pub slots: usize,
     orders: UnboundedSender<(ToRunner, Bytes)>,
-    jobs: Mutex<HashMap<Ticket, UnboundedSender<Event>>>,
+    jobs: Mutex<HashMap<Ticket, Follower>>,
+    on_batch: Box<OnBatch>,
     tickets: AtomicU64,
     width: AtomicUsize,
     busy_slots: AtomicUsize,
@@ -60,7 +66,7 @@ pub struct Death {
 impl Runner {
     /// Starts a runner for one order, and returns ONNX Runtime's version.
     pub async fn ask(order: ToRunner) -> Result<String, Failure> {
-        let runner = Self::start(order, Bytes::new(), drop).await?;
+        let runner = Self::start(order, Bytes::new(), Box::new(|_, _| {}), drop).await?;
         runner.stop().await;
         Ok(runner.ready().version.clone())
     }
@@ -69,6 +75,7 @@ impl Runner {
     pub async fn start(
         first: ToRunner,
         payload: Bytes,
+        on_batch: Box<OnBatch>,
         on_death: impl FnOnce(Death) + Send + 'static,
     ) -> Result<Arc<Self>, Failure> {
         let child = process::spawn(&first).map_err(|error| Failure::unavailable("start a runner", error))?;
@@ -79,6 +86,7 @@ impl Runner {
             slots,
             orders,
             jobs: Mutex::default(),
+            on_batch,
             tickets: AtomicU64::new(0),
             width: AtomicUsize::new(slots),
             busy_slots: AtomicUsize::new(0),
@@ -179,8 +187,18 @@ impl Runner {
                     FromRunner::Loaded(outcome) => drop(loaded.take().map(|loaded| loaded.send(outcome))),
                     FromRunner::BusySlots(count) => self.busy_slots.store(count, Relaxed),
                     FromRunner::Pong => {}
+                    FromRunner::Batch(batch) => {
+                        let traced = batch
+                            .traced_jobs
+                            .iter()
+                            .filter_map(|ticket| self.jobs.lock().unwrap().get(ticket)?.1)
+                            .collect();
+                        (self.on_batch)(batch, traced);
+                    }
                     FromRunner::Job(ticket, event) => {
-                        drop(self.jobs.lock().unwrap().get(&ticket).map(|job| job.send((event, payload))))
+                        if let Some((job, _)) = self.jobs.lock().unwrap().get(&ticket) {
+                            let _ = job.send((event, payload));
+                        }
                     }
                 }
             }
@@ -219,20 +237,28 @@ impl Runner {
         let _ = self.orders.send((order, payload));
     }
 
-    pub fn send(self: &Arc<Self>, rank: u8, spec: &JobSpec, is_repeat: bool, input: Bytes) -> Sent {
+    pub fn send(
+        self: &Arc<Self>,
+        rank: u8,
+        spec: &JobSpec,
+        is_repeat: bool,
+        span: Option<Context>,
+        input: Bytes,
+    ) -> Sent {
         let (ticket, (sender, events)) = (self.tickets.fetch_add(1, Relaxed), mpsc::unbounded_channel());
         let mut jobs = self.jobs.lock().unwrap();
         if jobs.is_empty() {
             self.has_jobs.notify_one();
         }
         if self.ending.get().is_none() {
-            jobs.insert(ticket, sender);
+            jobs.insert(ticket, (sender, span));
         }
         let order = JobOrder {
             ticket,
             rank,
             chunks: spec.chunks,
             is_repeat,
+            is_traced: span.is_some(),
             content_type: spec.content_type.clone(),
             accept: spec.accept.clone(),
         };

@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use ortyard_shared::caller::json;
+use ortyard_shared::clock::Timestamp;
+use ortyard_shared::create_once::Written;
 use ortyard_shared::group::part_id;
 use ortyard_shared::job::{Job, JobSpec};
 use ortyard_shared::job_store::StoredJob;
@@ -15,6 +17,7 @@ use ortyard_shared::lane::Lane;
 use ortyard_shared::model_store::ModelStore;
 use ortyard_shared::range::{Range, RangeOutput};
 use ortyard_shared::result::{JobResult, State as JobState};
+use ortyard_shared::trace::{Context, Service};
 use ortyard_shared::{Code, Failure, JobId};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
@@ -80,10 +83,21 @@ async fn feed(state: &State, id: &JobId) -> Result<(), Failure> {
             if may_be_stored && state.jobs.is_stored(&id).await? {
                 return Ok(());
             }
-            let spec = JobSpec { id, chunks: false, after: None, ..job.spec.clone() };
-            let frame = Job { spec, body: json(&range.job_for(frame)) };
-            let _place = state.room.claim(state, frame.body.len()).await?;
-            state.jobs.put_job(lane, &frame).await.map(drop)
+            let mut spec = JobSpec { id, chunks: false, after: None, ..job.spec.clone() };
+            // No viewer would show all frames in one trace.
+            let span = job.spec.traced().map(|range| {
+                Context::new_trace()
+                    .span(Service::Coordinator, format!("frame {}", lane.model), Timestamp::now())
+                    .linked_to([range])
+            });
+            span.iter().for_each(|span| spec.follow_trace(span.own));
+            let job = Job { spec, body: json(&range.job_for(frame)) };
+            let _place = state.room.claim(state, job.body.len()).await?;
+            let is_new = state.jobs.put_job(lane, &job).await? != Written::AlreadyThere;
+            span.into_iter().filter(|_| is_new).for_each(|span| {
+                span.of_job(&job.spec.id).of_model(&lane.model).with("ortyard.frame", i64::from(frame)).send()
+            });
+            Ok::<_, Failure>(())
         };
         let stored = try_join_all(some.iter().cloned().map(store)).await;
         state.lanes.announce(&open);

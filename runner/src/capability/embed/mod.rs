@@ -41,6 +41,7 @@ pub struct Request {
 
 pub struct Embedding {
     vector: Vec<f32>,
+    tokens: usize,
     truncated: bool,
     window: Option<Range<usize>>,
 }
@@ -137,7 +138,12 @@ impl Model for Embedder {
             if normalise {
                 pooling::normalise(&mut vector);
             }
-            Ok(Embedding { vector: text::finite(vector)?, truncated: tokens.truncated, window: tokens.window.clone() })
+            Ok(Embedding {
+                vector: text::finite(vector)?,
+                tokens: tokens.count(),
+                truncated: tokens.truncated,
+                window: tokens.window.clone(),
+            })
         };
         Ok(floats.chunks(floats.len() / batch.len()).zip(batch).map(answer).collect())
     }
@@ -163,6 +169,7 @@ impl Model for Embedder {
             dimensions: seen.or(self.options.dimensions),
             distance: &self.options.distance,
             normalised: self.options.normalise,
+            tokens: answers.iter().flatten().flatten().map(|embedding| embedding.tokens).sum(),
             echo: request.echo.as_deref(),
         };
         Ok((OutputKind::Json, serde_json::to_vec(&output).expect("outputs are plain data")))
@@ -178,7 +185,7 @@ impl Request {
     fn embedded<'a>(&self, index: usize, parts: &'a [Outcome<Embedder>]) -> Result<Embedded<'a>, ItemError<'a>> {
         let mut windows = Vec::new();
         for part in parts {
-            let Embedding { vector, truncated, window } = text::answer_of(part, index)?;
+            let Embedding { vector, truncated, window, .. } = text::answer_of(part, index)?;
             let vector = Vector(vector, self.encoding);
             let Some(window) = window else { return Ok(Embedded::Whole { vector, truncated: *truncated }) };
             windows.push(Window { start: window.start, end: window.end, vector });

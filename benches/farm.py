@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -34,6 +35,17 @@ class Farm:
 
     def nats_pid(self) -> int:
         return int(re.findall(r"nats-server started pid=(\d+)", self.log.read_text())[-1])
+
+    def http_address(self) -> str:
+        return str(re.findall(r"serving HTTP address=(\S+)", self.log.read_text())[0])
+
+    def add_graph(self, name: str, graph: str, *flags: str) -> None:
+        """`graph` is in the text syntax of `onnx`, which only the scripts that call this need."""
+        import onnx
+
+        file = self.log.with_name(f"{name}.onnx")
+        onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), file)
+        subprocess.run([BINARY, "--server", self.url, "model", "add", file, *flags], capture_output=True, check=True)
 
 
 @asynccontextmanager

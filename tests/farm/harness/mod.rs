@@ -1,3 +1,4 @@
+pub mod collector;
 pub mod downloads;
 pub mod graphs;
 pub mod nvidia;
@@ -6,6 +7,7 @@ pub mod process;
 pub mod tables;
 pub mod toys;
 mod waiting;
+pub mod web;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -50,8 +52,12 @@ impl Farm {
     }
 
     pub async fn in_folder(folder: TempDir, flags: &[&str]) -> Self {
+        Self::by(ortyard(), folder, flags).await
+    }
+
+    pub async fn by(mut ortyard: tokio::process::Command, folder: TempDir, flags: &[&str]) -> Self {
         let up = Daemon::start(
-            ortyard().args(["up", "--port", "0", "--data-dir"]).arg(folder.path().join("data")).args(flags),
+            ortyard.args(["up", "--port", "0", "--data-dir"]).arg(folder.path().join("data")).args(flags),
         )
         .await;
         Self::of(up, folder).await

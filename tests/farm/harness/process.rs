@@ -21,7 +21,8 @@ pub fn program(path: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(path);
     for (name, _) in std::env::vars_os() {
         if name.to_str().is_some_and(|name| {
-            name.starts_with("NATS_") || (name.starts_with("ORTYARD_") && name != "ORTYARD_NATS_SERVER")
+            ["NATS_", "ORTYARD_", "OTEL_", "TRACEPARENT"].iter().any(|start| name.starts_with(start))
+                && name != "ORTYARD_NATS_SERVER"
         }) {
             command.env_remove(name);
         }

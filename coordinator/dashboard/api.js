@@ -13,7 +13,7 @@
  *   flavour_reason: string, gpu_problem: ?string, runtime_version: string, cards: Card[], memory_free: number,
  *   pool: ?string, allowed_paths: string[], slots: Slots, models: string[], resting: Rest[], jobs_done: number,
  *   runners: {model: string, pid: number, slots: number, busy_slots: number}[], jobs_per_s: number}} Advert
- * @typedef {{name: string, capability: string, digest: string, revision: string, source: string, size: number}} Model
+ * @typedef {{name: string, capability: string, digest: string, revision: string, source: ?string, size: number}} Model
  * @typedef {{jobs_per_s: number, failed_per_s: number, p50_ms: ?number, p99_ms: ?number}} Rates
  * @typedef {{at_us: number, models: Record<string, Rates>}} Sample
  * @typedef {{step_s: number, trace_url: ?string, samples: Sample[]}} FarmHistory

@@ -127,7 +127,8 @@ function button({ label, subject, path, hint, done }) {
 function redraw() {
   if (isDrawDue) return;
   isDrawDue = true;
-  requestAnimationFrame(() => {
+  // Before the next key press, whose handler has to see what this one did.
+  queueMicrotask(() => {
     isDrawDue = false;
     render(root, [bar(), h("main", { tabindex: -1 }, content()), toast()]);
   });
@@ -145,7 +146,12 @@ function bar() {
   return h(
     "header.bar",
     {},
-    h("a.brand", { href: "#/queues" }, h("img", { src: "icon.svg", alt: "", width: 24, height: 24 }), "ortyard"),
+    h(
+      "a.brand",
+      { href: "#/queues", "aria-label": "ortyard" },
+      h("img", { src: "icon.svg", alt: "", width: 24, height: 24 }),
+      h("span", {}, "ortyard"),
+    ),
     h("nav", { "aria-label": "Pages" }, links),
     h("span.versions", {}, status && `${status.version} · NATS ${status.nats_version}`),
     h("span.badge", { "data-state": link, role: "status" }, link),
@@ -161,12 +167,16 @@ function content() {
   const age = heardAt ? ` This page is as it was at ${clock(heardAt * 1000)}.` : "";
   const warning = outage
     ? [
-        h("strong", {}, "The coordinator is unreachable. "),
+        h(
+          "strong",
+          {},
+          outage.status === 403 ? "The coordinator refuses this page. " : "The coordinator is unreachable. ",
+        ),
         outage.status ? `${outage.message}.` : "",
         age,
         " Retrying…",
       ]
-    : problem && [h("strong", {}, "This page could not be loaded. "), problem.message];
+    : problem && [h("strong", {}, "This page could not be loaded: "), problem.message];
   return [
     warning && h("p.notice.outage", { role: "alert" }, warning),
     isLoaded && status
@@ -185,14 +195,21 @@ function tokenForm(message) {
     refresh();
   }
   // A header cannot hold other characters.
-  const input = { name: "token", type: "password", required: true, autofocus: true, pattern: "[ -~]+" };
+  const input = {
+    name: "token",
+    type: "password",
+    autocomplete: "off",
+    required: true,
+    autofocus: true,
+    pattern: "[ -~]+",
+  };
   return h(
     "form.panel.token",
     { onsubmit },
     h("h1", {}, "This coordinator needs a token"),
     h("p.faint", {}, "It is kept in this tab until you close it."),
     h("label.field", {}, "Bearer token", h("input", input)),
-    hasToken() && h("p.notice", { role: "alert" }, h("strong", {}, "The token was refused. "), message),
+    hasToken() && h("p.notice", { role: "alert" }, h("strong", {}, "Refused: "), message),
     h("button.primary", {}, "Connect"),
   );
 }

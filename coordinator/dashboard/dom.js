@@ -108,9 +108,9 @@ export function bytes(size) {
 /** @param {number} ms */
 export function duration(ms) {
   if (ms < 1000) return `${number(Math.max(ms, 0))} ms`;
-  if (ms < 100_000) return `${+(ms / 1000).toFixed(ms < 10_000 ? 1 : 0)} s`;
-  const minutes = Math.round(ms / 60_000);
-  if (minutes < 100) return `${minutes} min`;
+  if (ms < 60_000) return `${+(ms / 1000).toFixed(ms < 10_000 ? 1 : 0)} s`;
+  const minutes = ms / 60_000;
+  if (minutes < 60) return `${+minutes.toFixed(minutes < 10 ? 1 : 0)} min`;
   return minutes < 48 * 60 ? `${+(minutes / 60).toFixed(1)} h` : `${+(minutes / 1440).toFixed(1)} days`;
 }
 

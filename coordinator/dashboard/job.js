@@ -36,9 +36,12 @@ const CAUSES = {
   files: "A file could not be used",
 };
 
-/** Cancel for a job that has not ended, and Retry for one that has. @param {Context} context @param {string} id @param {string} state */
-export function jobButton({ button }, id, state) {
-  if (!isFinal(state)) return button({ label: "Cancel", subject: id, path: `${jobPath(id)}/cancel` });
+/**
+ * Cancel for a job that has not ended, and Retry for one that has.
+ * @param {Context} context @param {string} id @param {string} state @param {(result: Result) => void} [ended]
+ */
+export function jobButton({ button }, id, state, ended) {
+  if (!isFinal(state)) return button({ label: "Cancel", subject: id, path: `${jobPath(id)}/cancel`, done: ended });
   const done = (/** @type {{id: string}} */ receipt) => location.assign(jobAddress(receipt.id));
   return button({
     label: "Retry",
@@ -75,13 +78,16 @@ export function jobPage(context, id) {
     draw() {
       const [, group] = /^(.+)~part\d+$/.exec(id) ?? [];
       const trace = job.trace_id && traceUrl && /^https?:/.test(traceUrl) && traceUrl + job.trace_id;
+      const input = stored && preview("Input", stored.input, stored.input_ref);
+      const output = preview("Output", job.output, job.output_ref);
       return [
         h(
           "div.heading.job",
           {},
           h("h1", {}, h("span.mono", {}, id), badge(job.state)),
           trace && h("a.button", { href: trace, target: "_blank", rel: "noreferrer" }, "Open trace in Jaeger"),
-          jobButton(context, id, job.state),
+          // A range is retried for its failed frames.
+          !(grid && job.state === "succeeded") && jobButton(context, id, job.state),
         ),
         job.error && job.state !== "cancelled" && failure(job.error),
         grid?.draw(job),
@@ -102,10 +108,10 @@ export function jobPage(context, id) {
             }),
           ),
           job.timings && !grid && panel("Timings", null, timings(job.timings)),
-          stored && preview("Input", stored.input, stored.input_ref),
-          !grid && preview("Output", job.output, job.output_ref),
+          grid && input,
         ),
         attempts(job),
+        !grid && (input || output) && h("div.pair", {}, input, output),
       ];
     },
   };

@@ -27,6 +27,8 @@ export function jobsPage(context) {
   let models = [];
   /** The `after` of each page from the second to this one. @type {string[]} */
   let trail = [];
+  /** The trail that `page` was loaded for. @type {string[] | undefined} */
+  let loadedFor;
   let complaint = "";
 
   const given = () => FILTERS.filter(filter).map((name) => [name, filter(name).trim()]);
@@ -80,7 +82,9 @@ export function jobsPage(context) {
   }
 
   /** @param {ListedJob} job */
-  function row({ id, state, code, model, capability, priority, pool, admitted_us, finished_us }) {
+  function row(job) {
+    const { id, state, code, model, capability, priority, pool, admitted_us, finished_us } = job;
+    const action = state !== "succeeded" && jobButton(context, id, state, (result) => (job.state = result.state));
     return h(
       "tr",
       { key: id },
@@ -90,7 +94,7 @@ export function jobsPage(context) {
       [model, priority, pool ?? NOTHING].map((text) => h("td", {}, text)),
       h("td.number", {}, time(admitted_us)),
       h("td.number", {}, isFinal(state) && finished_us ? duration((finished_us - admitted_us) / 1000) : NOTHING),
-      h("td.actions", {}, jobButton(context, id, state)),
+      h("td.actions", {}, action),
     );
   }
 
@@ -129,7 +133,13 @@ export function jobsPage(context) {
       const asked = trail;
       try {
         const [found, listed] = await Promise.all([search(), get("models")]);
-        if (asked === trail) [page, models, complaint] = [found, listed.data, ""];
+        if (asked !== trail) return;
+        // Rows stay in place under a mouse that is about to click, or it would cancel another job.
+        if (asked === loadedFor && matchMedia("(hover: hover)").matches && document.querySelector(".actions :hover")) {
+          page.jobs = page.jobs.map((job) => found.jobs.find(({ id }) => id === job.id) ?? job);
+        } else {
+          [page, models, loadedFor, complaint] = [found, listed.data, asked, ""];
+        }
       } catch (error) {
         if (!(error instanceof ApiError && error.status === 400)) throw error;
         [page, complaint] = [{ jobs: [], next: null }, error.message];

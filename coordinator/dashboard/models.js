@@ -22,7 +22,7 @@ export function modelsPage() {
       { key: name },
       h("td", {}, h("a", { href: address("jobs", { model: name }) }, name)),
       h("td", {}, h("span.chip", {}, capability)),
-      h("td.clip.wide", { title: source }, source),
+      h("td.clip.wide", { title: source, class: !source && "faint" }, source || "from disk"),
       h("td", {}, shortDigest(revision)),
       h("td", {}, shortDigest(digest)),
       h("td.number", {}, bytes(size)),

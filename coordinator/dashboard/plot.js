@@ -6,14 +6,14 @@ import { clock, h } from "./dom.js";
  * @typedef {object} Line
  * @property {string} colour A CSS colour.
  * @property {(?number)[]} values One for each time, or null for a gap.
- * @property {"area" | "dashed"} [look]
+ * @property {"area" | "thin"} [look]
  *
  * @typedef {object} Plot
  * @property {string} label
  * @property {number[]} times In microseconds, oldest first. There is at least one.
  * @property {Line[]} lines
  * @property {(value: number) => string} format
- * @property {boolean} [isLog]
+ * @property {number[]} [logTicks] Makes the scale logarithmic.
  * @property {?number} cursor The index of the time to mark.
  * @property {(time: ?number) => void} point Called with the time that the user points at.
  */
@@ -31,22 +31,24 @@ function linearScale(values) {
   return { ticks: [0, 1, 2, 3, 4].map((index) => index * step), share: (value) => value / (4 * step) };
 }
 
-/** @param {number[]} values @returns {Scale} */
-function logScale(values) {
-  const power = (/** @type {number} */ value) => Math.log10(Math.max(value, 0.01));
-  const powers = values.length ? values.map(power) : [0, 2];
-  const low = Math.floor(powers.reduce((a, b) => Math.min(a, b)));
-  const high = Math.ceil(powers.reduce((a, b) => Math.max(a, b), low + 1));
-  const ticks = Array.from({ length: high - low + 1 }, (_, index) => 10 ** (low + index));
-  return { ticks, share: (value) => (power(value) - low) / (high - low) };
+/** @param {number[]} values @param {number[]} steps The ticks to choose from, rising. @returns {Scale} */
+function logScale(values, steps) {
+  const least = values.reduce((a, b) => Math.min(a, b), Infinity);
+  const most = values.reduce((a, b) => Math.max(a, b), 0);
+  const first = Math.min(steps.filter((step, index) => index > 0 && step <= least).length, steps.length - 2);
+  const last = Math.max(steps.filter((step) => step < most).length, first + 1);
+  const ticks = steps.slice(first, last + 1);
+  const [low, high] = [ticks[0], ticks[ticks.length - 1]];
+  return { ticks, share: (value) => Math.log(Math.max(value, low) / low) / Math.log(high / low) };
 }
 
 /** @param {Plot} plot */
-export function plot({ label, times, lines, format, isLog, cursor, point }) {
+export function plot({ label, times, lines, format, logTicks, cursor, point }) {
   const last = times.length - 1;
   const span = Math.max(times[last] - times[0], SHORTEST_US);
   const start = times[last] - span;
-  const scale = (isLog ? logScale : linearScale)(lines.flatMap((line) => line.values.filter((v) => v !== null)));
+  const known = lines.flatMap((line) => line.values.filter((value) => value !== null));
+  const scale = logTicks ? logScale(known, logTicks) : linearScale(known);
   const across = (/** @type {number} */ index) => (times[index] - start) / span;
   const x = (/** @type {number} */ index) => (across(index) * SIZE).toFixed(1);
 
@@ -60,7 +62,7 @@ export function plot({ label, times, lines, format, isLog, cursor, point }) {
     const [d, style] = [steps.join(""), { color: colour }];
     return [
       look === "area" && h("path.area", { d: `${d}V${SIZE}H${x(0)}Z`, style }),
-      h("path.line", { d, style, class: look === "dashed" && look }),
+      h("path.line", { d, style, class: look === "thin" && look }),
     ];
   });
 

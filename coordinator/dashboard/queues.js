@@ -9,6 +9,7 @@ import { workerMap } from "./workers.js";
 /** @import {Child} from "./dom.js" */
 
 const COLOURS = 7;
+const LATENCY_TICKS_MS = [0.01, 0.1, 1, 10, 100, 1e3, 10e3, 60e3, 600e3, 3600e3, 24 * 3600e3, 240 * 3600e3];
 const PRIORITIES = ["high", "normal", "low"];
 
 /** @param {number[]} values */
@@ -59,11 +60,13 @@ export function queuesPage(context) {
     /** @type {import("./plot.js").Line[]} */
     const rates = models.map((model) => ({ ...line(model, "jobs_per_s", 0), look: "area" }));
     const hasFailures = samples.some(failures);
-    if (hasFailures) rates.push({ colour: "var(--bad)", values: samples.map((sample) => failures(sample) || null) });
+    // Away from failures, their line would only paint the axis red.
+    const failed = samples.map(failures).map((rate, i, all) => (rate || all[i - 1] || all[i + 1] ? rate : null));
+    if (hasFailures) rates.push({ colour: "var(--bad)", values: failed });
     /** @type {import("./plot.js").Line[]} */
     const latencies = models.flatMap((model) => [
       line(model, "p50_ms", null),
-      { ...line(model, "p99_ms", null), look: "dashed" },
+      { ...line(model, "p99_ms", null), look: "thin" },
     ]);
     /** @param {string} model */
     function latency(model) {
@@ -87,8 +90,8 @@ export function queuesPage(context) {
       ),
       panel(
         "Latency",
-        h("span.faint", {}, "median / 99th percentile (dashed)"),
-        plot({ ...shared, label: "Latency", lines: latencies, format: duration, isLog: true }),
+        h("span.faint", {}, "median / 99th percentile (thin)"),
+        plot({ ...shared, label: "Latency", lines: latencies, format: duration, logTicks: LATENCY_TICKS_MS }),
         h(
           "ul.legend",
           {},

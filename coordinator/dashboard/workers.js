@@ -21,6 +21,7 @@ import {
 /** @import {Advert} from "./api.js" */
 
 const COLUMNS = ["Worker", "State", "Flavour", "Pool", "Slots", ">Jobs/s", "Models", "Notes", ">Actions"];
+const NAMED_SQUARES = 16;
 const NATURAL = new Intl.Collator("en", { numeric: true });
 
 /** @type {Record<string, string>} */
@@ -65,20 +66,22 @@ const noWorkers = () =>
 export function workerMap(workers) {
   const squares = inOrder(workers).map((worker) => {
     const { id, state, slots } = worker;
-    return h("a.square", {
-      key: id,
-      href: address("workers", { q: id }),
-      title: [`${id}: ${slots.active} of ${plural(slots.total, "slot")} busy`, ...notes(worker)].join("\n"),
-      // The Workers page is the way for a keyboard.
-      tabindex: -1,
+    const load = `${slots.active} of ${plural(slots.total, "slot")} busy`;
+    const square = h("span.square", {
       class: state !== "ready" ? "out" : hasTrouble(worker) && "troubled",
       style: { "--share": slots.active / slots.total || 0 },
     });
+    const title = [`${id}: ${load}`, ...notes(worker)].join("\n");
+    const link = { key: id, href: address("workers", { q: id }), title };
+    if (workers.length <= NAMED_SQUARES)
+      return h("a.named", link, square, id, h("span.faint", {}, state === "ready" ? load : state));
+    // Among so many, the Workers page is the way for a keyboard.
+    return h("a", { ...link, tabindex: -1 }, square);
   });
   const noted = workers.filter(CONDITIONS["with notes"]).length;
-  const aside = noted
-    ? h("a", { href: address("workers", { show: "with notes" }) }, `${noted} drained, resting or with an unused GPU`)
-    : workers.length > 0 && h("span.faint", {}, "each is filled as far as its slots are");
+  const aside =
+    noted > 0 &&
+    h("a", { href: address("workers", { show: "with notes" }) }, `${noted} drained, resting or with an unused GPU`);
   return panel("Workers", aside, workers.length ? h("div.squares", {}, squares) : noWorkers());
 }
 

@@ -125,7 +125,9 @@ def check_tools(live: Farm) -> None:
 
 async def main() -> None:
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://127.0.0.1:4318"
-    jaeger = await asyncio.create_subprocess_exec("jaeger", stderr=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
+    query = "--set=extensions.jaeger_query.{}.endpoint=127.0.0.1:{}".format
+    command = "jaeger", query("http", 16686), query("grpc", 16685)
+    jaeger = await asyncio.create_subprocess_exec(*command, stderr=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
     try:
         async with farm(["--no-worker", "--http-port", "0"]) as live:
             await check_traces(live)

@@ -132,13 +132,7 @@ pub async fn admit(
     }
     // Only now, so that a refusal leaves no span without its parent.
     lookup.into_iter().chain(span.map(|span| (span, Timestamp::now()))).for_each(|(span, end)| span.send_until(end));
-    state.counts.recent.note(&lane.model, |tally| {
-        tally.took(Stage::Admit, admitted_us.elapsed());
-        if is_answered {
-            tally.ended(None);
-            tally.took(Stage::Total, admitted_us.elapsed());
-        }
-    });
+    state.counts.recent.note(&lane.model, |tally| tally.took(Stage::Admit, admitted_us.elapsed()));
     Ok(Admitted { lane, job: Job { spec, body }, key, found, spilled })
 }
 

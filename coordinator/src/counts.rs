@@ -40,6 +40,18 @@ struct Pulse {
 }
 
 impl Counts {
+    /// A job has been given the answer of another.
+    pub fn reused(&self, model: &Name, admitted: Timestamp) {
+        self.recent.note(model, |tally| {
+            tally.ended(None);
+            tally.took(Stage::Total, admitted.elapsed());
+        });
+    }
+
+    pub fn refused(&self, code: Code) {
+        *self.refusals.lock().unwrap().entry(code).or_default() += 1;
+    }
+
     pub fn totals(&self) -> BTreeMap<Name, Tally> {
         let mut totals = BTreeMap::from_iter(self.earlier.copy());
         self.recent.copy().into_iter().for_each(|(model, more)| totals.entry(model).or_default().add(&more));

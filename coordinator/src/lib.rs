@@ -86,6 +86,7 @@ impl State {
 pub struct Coordinator {
     state: Arc<State>,
     chores: JoinSet<()>,
+    web: Option<http::Server>,
 }
 
 impl Coordinator {
@@ -139,14 +140,15 @@ impl Coordinator {
         chores.spawn(runs::follow_reports(state.clone()).await?);
         chores.spawn(service::answer_discovery(state.clone()).await?);
         chores.spawn(cache::control::serve(state.clone()).await?);
+        let mut web = None;
         if let Some(http) = settings.http {
             chores.spawn(counts::follow_tallies(state.clone()).await?);
-            chores.spawn(http::serve(state.clone(), http).await?);
+            web = Some(http::Server::start(state.clone(), http).await?);
         }
         chores.spawn(requests::serve(state.clone()).await?);
         tokio::try_join!(state.farm.round_trip(), state.front_door.round_trip())?;
         tracing::info!(id = %state.id, "coordinator started");
-        Ok(Self { state, chores })
+        Ok(Self { state, chores, web })
     }
 
     /// Takes no more requests, and answers every one that it has.
@@ -157,6 +159,9 @@ impl Coordinator {
         if out_of_time.run_until_cancelled(requests.wait()).await.is_none() {
             giving_up.cancel();
             let _ = tokio::time::timeout(2 * HEARTBEAT, requests.wait()).await;
+        }
+        if let Some(web) = self.web {
+            web.stop(out_of_time).await;
         }
         self.chores.shutdown().await;
         tokio::join!(farm.close(), front_door.close());

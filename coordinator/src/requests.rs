@@ -100,8 +100,9 @@ async fn handle(state: Arc<State>, endpoint: usize, mut message: Message) {
         Ok((_place, options)) => {
             answer(&state, &caller, names.strip(&message.subject).unwrap_or_default(), options, message.payload).await
         }
-        Err(failure) => Err(refused(&state, failure)),
+        Err(failure) => Err(failure),
     };
+    let answer = answer.inspect_err(|failure| state.counts.refused(failure.code));
     state.service.count(endpoint, began.elapsed(), answer.as_ref().err());
     match answer {
         Ok(body) => caller.answer(body).await,
@@ -111,11 +112,6 @@ async fn handle(state: Arc<State>, endpoint: usize, mut message: Message) {
             caller.refuse(failure).await;
         }
     }
-}
-
-fn refused(state: &State, failure: Failure) -> Failure {
-    *state.counts.refusals.lock().unwrap().entry(failure.code).or_default() += 1;
-    failure
 }
 
 /// Whichever way it came. `request` is its subject without the prefix.
@@ -137,7 +133,7 @@ pub async fn answer(
         options.traceparent = Some(span.own.traceparent());
         model.iter().fold(span, Span::of_model)
     });
-    let answer = route(state, caller, request, options, body).await.map_err(|failure| refused(state, failure));
+    let answer = route(state, caller, request, options, body).await;
     if let Some(span) = span.filter(|span| span.own.is_sampled) {
         let result = answer.clone().and_then(|reply| JobResult::decode(&reply)).unwrap_or_else(JobResult::refusal);
         result.id.iter().fold(span, Span::of_job).failed_if(result.error.map(|failure| failure.code)).send();

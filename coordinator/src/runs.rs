@@ -155,6 +155,7 @@ impl Run<'_> {
         if job.spec.chunks {
             Box::pin(self.caller.chunks_of(&output.json, self.next_chunk - 1)).await;
         }
+        self.state.counts.reused(&lane.model, job.spec.admitted_us);
         output.result_for(lane, &job.spec).1
     }
 

@@ -10,16 +10,16 @@ use serde::{Deserialize, Serialize};
 use crate::frames::Batch;
 use crate::{Code, Name};
 
-const BOUNDS: usize = 20;
+const BOUNDS: usize = 24;
 pub type Bounds = [f64; BOUNDS];
 
 pub const SECONDS: Bounds = [
     0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0,
-    600.0, 3600.0,
+    120.0, 300.0, 900.0, 3600.0, 14_400.0, 43_200.0,
 ];
 pub const PIECES: Bounds = [
-    1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0, 48.0, 64.0, 96.0, 128.0, 256.0, 512.0, 1024.0, 2048.0,
-    4096.0, 16384.0,
+    1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0, 48.0, 64.0, 96.0, 128.0, 192.0, 256.0, 384.0, 512.0, 1024.0,
+    2048.0, 4096.0, 8192.0, 16_384.0, 65_536.0,
 ];
 
 #[derive(Clone, Copy)]
@@ -44,33 +44,34 @@ pub struct Histogram {
     /// Of the values up to each bound and above the one before, and then of the rest.
     pub counts: [u64; BOUNDS + 1],
     pub sum: f64,
+    largest: f64,
 }
 
 impl Histogram {
     fn note(&mut self, bounds: &Bounds, value: f64) {
         self.counts[bounds.partition_point(|bound| *bound < value)] += 1;
-        self.sum += value;
+        (self.sum, self.largest) = (self.sum + value, self.largest.max(value));
     }
 
     fn add(&mut self, more: &Self) {
         self.counts.iter_mut().zip(more.counts).for_each(|(count, more)| *count = count.saturating_add(more));
-        self.sum += more.sum;
+        (self.sum, self.largest) = (self.sum + more.sum, self.largest.max(more.largest));
     }
 
     pub fn count(&self) -> u64 {
         self.counts.iter().fold(0, |sum, count| sum.saturating_add(*count))
     }
 
-    /// As if the values were spread evenly within their bucket.
+    /// As if the values were spread evenly within their bucket, up to the largest.
     pub fn quantile(&self, bounds: &Bounds, share: f64) -> Option<f64> {
         let (mut wanted, mut low) = (self.count() as f64 * share, 0.0);
         for (&count, &high) in self.counts.iter().zip(bounds) {
             if count > 0 && wanted <= count as f64 {
-                return Some(low + (high - low) * wanted / count as f64);
+                return Some(low + (high.min(self.largest) - low) * wanted / count as f64);
             }
             (wanted, low) = (wanted - count as f64, high);
         }
-        (self.count() > 0).then_some(low)
+        (self.count() > 0).then_some(self.largest)
     }
 }
 
@@ -147,6 +148,9 @@ mod tests {
         let mut histogram = Histogram::default();
         assert_eq!(histogram.quantile(&PIECES, 0.5), None);
         [1.0, 5.0, 6.0, 1e9].into_iter().for_each(|value| histogram.note(&PIECES, value));
-        assert_eq!([0.25, 0.5, 0.99].map(|share| histogram.quantile(&PIECES, share).unwrap()), [1.0, 5.0, 16384.0]);
+        assert_eq!([0.25, 0.5, 0.99].map(|share| histogram.quantile(&PIECES, share).unwrap()), [1.0, 5.0, 1e9]);
+        let mut frames = Histogram::default();
+        frames.note(&SECONDS, 61.0);
+        assert!((60.0..=61.0).contains(&frames.quantile(&SECONDS, 0.99).unwrap()));
     }
 }

@@ -105,6 +105,26 @@ async fn a_high_job_and_a_short_range_do_not_wait_for_five_thousand_frames() {
 }
 
 #[tokio::test]
+async fn the_chunks_of_a_cancelled_range_are_the_same_live_and_later() {
+    let farm = Farm::for_frames(&[]).await;
+    farm.add_image("invert", &pictures::inverse(), AS_STORED).await;
+    farm.write_frames(1..=600);
+    let id = farm.submit("invert", &range(&farm, "1-600", "out")).await;
+    let follow = async || farm.send(&format!("job.wait.{id}"), &[("Ortyard-Stream", "true")], &json!({})).await;
+    let rest = async |mut replies: Replies| {
+        let mut chunks = Vec::new();
+        while let (Some(_), chunk) = replies.next().await {
+            chunks.push(chunk);
+        }
+        chunks
+    };
+    let mut live = follow().await;
+    live.next().await;
+    farm.job("cancel", &id).await;
+    assert!(rest(live).await == rest(follow().await).await[1..]);
+}
+
+#[tokio::test]
 async fn inputs_are_never_replaced_and_outputs_only_when_asked() {
     let farm = Farm::for_frames(&["--cache", "memory"]).await;
     farm.add_image("same", &pictures::identity(), "").await;

@@ -41,10 +41,47 @@ async fn jobs_take_the_bodies_and_headers_that_they_take_over_nats() {
         (web.get("/v1/jobs/absent/events").await, 404, "unknown_job"),
         (web.get("/v1/jobs/a.%3E").await, 400, "invalid_input"),
         (web.get("/v1/jobs?state=tired").await, 400, "invalid_input"),
+        (web.get("/v1/jobs/%ff").await, 400, "invalid_input"),
+        (web.get("/v1/embeddings").await, 405, "invalid_input"),
         (web.get("/v3").await, 404, "invalid_input"),
     ] {
         assert_eq!((status, &reply["error"]["code"]), (expected, &json!(code)), "{reply}");
     }
+    assert_eq!(web.metric(r#"refusals_total{code="invalid_input"}"#).await, Some(4.0));
+    let binary =
+        web.request(Method::POST, "/v1/models/double/run").header("Accept", "application/x-safetensors, */*;q=0.1");
+    let file = binary.json(&row(&[21.0])).send().await.unwrap().bytes().await.unwrap();
+    assert_eq!(safetensors::SafeTensors::deserialize(&file).unwrap().tensor("y").unwrap().data(), 42f32.to_le_bytes());
+    assert_eq!(farm.client.connection().stream_state("OBJ_ortyard-blobs").await.unwrap().bytes >> 10, 0);
+}
+
+#[tokio::test]
+async fn a_reply_that_is_under_way_outlasts_sigterm() {
+    let (mut farm, web) = doubling_farm().await;
+    let values = Vec::from_iter((0..8_000_000).map(|number| (number % 10) as f32));
+    let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
+    let view = safetensors::tensor::TensorView::new(safetensors::Dtype::F32, vec![1, values.len()], &bytes).unwrap();
+    let (file, kind) = (safetensors::serialize([("x", view)], None).unwrap(), "application/x-safetensors");
+    let run = web.request(Method::POST, "/v1/models/double/run").header("Content-Type", kind).header("Accept", kind);
+    // No socket's buffer holds this much.
+    let reply = run.body(file.clone()).send().await.unwrap();
+    signal(farm.up.pid, Signal::TERM);
+    soon(async { while web.request(Method::GET, "/healthz").send().await.is_ok() {} }).await;
+    assert_eq!(reply.bytes().await.unwrap().len(), file.len());
+    assert_eq!(farm.up.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn each_job_counts_once_whoever_answers_it() {
+    let farm = Farm::with(&["--http-port", "0", "--cache", "memory"]).await;
+    let (web, input) = (Web::of(&farm).await, row(&[1.0]));
+    farm.add("double", &graphs::double()).await;
+    futures_util::future::join_all((0..4).map(|_| farm.output("double", &input))).await;
+    for _ in 0..3 {
+        farm.ask("submit.double", &[("Ortyard-Id", "once")], &input).await;
+    }
+    farm.until(async || web.metric(r#"stage_seconds_count{model="double",stage="queue"}"#).await == Some(1.0)).await;
+    assert_eq!(web.metric(r#"jobs_succeeded_total{model="double"}"#).await, Some(5.0));
 }
 
 #[tokio::test]

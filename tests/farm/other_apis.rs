@@ -18,6 +18,7 @@ async fn embeddings_are_the_same_floats_in_base64_and_token_ids_are_refused() {
     let farm = toy_farm(&WITH_HTTP).await;
     let web = Web::of(&farm).await;
     assert_eq!(web.get("/v1/models").await.1["data"][0]["id"], "toy");
+    assert_eq!(web.get("/v1/models/someone/Toy").await.1["id"], "toy");
     let (_, listed) = web.post("/v1/embeddings", &json!({"model": "toy", "input": ["a", "b \"b\""]})).await;
     let over_nats = farm.output("toy", &json!({"texts": ["a", "b \"b\""]})).await;
     assert_eq!(
@@ -25,8 +26,12 @@ async fn embeddings_are_the_same_floats_in_base64_and_token_ids_are_refused() {
         json!({"object": "embedding", "index": 1, "embedding": over_nats["items"][1]["vector"]})
     );
     assert_eq!(listed["usage"]["prompt_tokens"], 3 + 6);
-    let (_, packed) =
-        web.post("/v1/embeddings", &json!({"model": "someone/Toy", "input": "a", "encoding_format": "base64"})).await;
+    let (_, packed) = web
+        .post(
+            "/v1/embeddings",
+            &json!({"model": "someone/Toy", "input": "a", "encoding_format": "base64", "truncate": null}),
+        )
+        .await;
     assert_eq!(
         unpacked(&BASE64_STANDARD.decode(packed["data"][0]["embedding"].as_str().unwrap()).unwrap()),
         [3.0, 1.0]
@@ -36,6 +41,7 @@ async fn embeddings_are_the_same_floats_in_base64_and_token_ids_are_refused() {
         (json!({"model": "toy", "input": [15339, 1917]}), "invalid_input", "send text"),
         (json!({"model": "toy", "input": [[15339], [1917]]}), "invalid_input", "send text"),
         (json!({"model": "toy", "input": ["a", "a ".repeat(20)]}), "too_large", "input 1"),
+        (json!({"model": "toy", "input": []}), "invalid_input", "`input` is empty"),
         (json!({"model": "toy", "input": "a", "dimensions": 1}), "invalid_input", "gives 2 dimensions"),
         (json!({"model": "text-embedding-3-small", "input": "a"}), "unknown_model", "text-embedding-3-small"),
     ] {
@@ -67,7 +73,7 @@ async fn kserve_takes_and_gives_tensors_as_json_or_bytes() {
         json!([{"name": "x", "datatype": "FP32", "shape": [-1, -1]}])
     );
     let mut body = row(&[21.0]);
-    body["id"] = "asked".into();
+    (body["id"], body["outputs"], body["parameters"]) = ("asked".into(), Value::Null, Value::Null);
     let (_, reply) = web.post("/v2/models/double/versions/1/infer", &body).await;
     assert_eq!(json!([reply["id"], reply["outputs"]]), json!(["asked", [tensor("y", "FP32", &[1, 1], json!([42.0]))]]));
 

@@ -139,6 +139,17 @@ async fn every_try_of_a_job_that_kills_its_runner_has_one_span() {
 }
 
 #[tokio::test]
+async fn a_try_that_is_cancelled_has_its_span() {
+    let collector = Collector::start().await;
+    let farm = farm_for(&collector.url, &[]).await;
+    farm.add("slow", &graphs::slow()).await;
+    let id = farm.submit("slow", &graphs::endless()).await;
+    farm.until_running(&id).await;
+    farm.job("cancel", &id).await;
+    assert_eq!(collector.named("process slow", 1).await[0].attributes["error.type"], "cancelled");
+}
+
+#[tokio::test]
 async fn a_batch_links_to_its_jobs() {
     let collector = Collector::start().await;
     let farm = farm_for(&collector.url, &["--slots", "4", "--model-slots", "rows=1"]).await;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode, header};
@@ -15,6 +16,7 @@ use ortyard_shared::options::Options;
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Code, Failure, Name};
 
+use super::Farm;
 use crate::State;
 use crate::requests::{self, Place};
 use crate::runs::stopping;
@@ -33,8 +35,18 @@ impl From<Failure> for Refusal {
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let again = self.0.retryable.then_some([(header::RETRY_AFTER, "1")]);
-        (status_of(&self.0), again, json(JobResult::refusal(self.0).encode())).into_response()
+        (status_of(&self.0), Extension(self.0.code), again, json(JobResult::refusal(self.0).encode())).into_response()
     }
+}
+
+/// Counts it. axum's own refusal, which is only ever of a path, gets the shape of the others.
+pub async fn note_refusal(farm: Farm, mut reply: Response) -> Response {
+    let is_json = reply.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if reply.status() == StatusCode::BAD_REQUEST && !is_json {
+        reply = Refusal(Failure::invalid("the path or its query is not UTF-8")).into_response();
+    }
+    reply.extensions().get().into_iter().for_each(|code| farm.counts.refused(*code));
+    reply
 }
 
 pub fn status_of(failure: &Failure) -> StatusCode {
@@ -51,7 +63,7 @@ pub struct Asked {
     pub headers: HeaderMap,
     pub options: Options,
     pub body: Bytes,
-    place: Place,
+    _place: Place,
 }
 
 impl FromRequest<Arc<State>> for Asked {
@@ -66,8 +78,11 @@ impl FromRequest<Arc<State>> for Asked {
         if headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
             return Err(Failure::invalid("send the body without a Content-Encoding").into());
         }
-        let pairs =
-            headers.iter().map(|(name, value)| (name.as_str(), str::from_utf8(value.as_bytes()).unwrap_or_default()));
+        let pairs = headers.iter().map(|(name, value)| {
+            let text = str::from_utf8(value.as_bytes()).unwrap_or_default();
+            // Of a list, the first is what is wanted.
+            (name.as_str(), text.split([',', ';']).next().filter(|_| name == header::ACCEPT).unwrap_or(text).trim())
+        });
         // What clients send by habit would keep identical jobs apart in the cache.
         let is_habit = |(name, value): &(&str, &str)| {
             matches!(*name, "accept" | "content-type")
@@ -86,50 +101,59 @@ impl FromRequest<Arc<State>> for Asked {
             place.grow(&state.open, piece.len())?;
             bytes.extend_from_slice(&piece);
         }
-        Ok(Self { state: state.clone(), headers, options, body: bytes.into(), place })
+        Ok(Self { state: state.clone(), headers, options, body: bytes.into(), _place: place })
     }
 }
 
 impl Asked {
-    /// `request` is a subject without the prefix. It goes on if the caller leaves, as one over NATS does.
-    pub async fn send(self, request: String) -> Result<Bytes, Failure> {
-        let Self { state, options, body, place, .. } = self;
-        let answer = state.clone().requests.spawn(async move {
-            let _place = place;
-            requests::answer(&state, &Caller::new(&state.farm.nats, None), &request, options, body).await
-        });
-        answer.await.map_err(|panic| Failure::unavailable("answer the request", panic))?
+    async fn answer(&mut self, request: &str) -> Result<Bytes, Failure> {
+        let (caller, options) = (Caller::new(&self.state.farm.nats, None), std::mem::take(&mut self.options));
+        requests::answer(&self.state, &caller, request, options, std::mem::take(&mut self.body)).await
+    }
+
+    /// `request` is a subject without the prefix.
+    pub async fn send(mut self, request: String) -> Result<Bytes, Failure> {
+        to_its_end(&self.state.clone(), async move { self.answer(&request).await }).await
+    }
+
+    /// The result of a `run`, and its output if that was in the object store, where nobody else will read it.
+    pub async fn run_whole(mut self, model: &str) -> Result<(JobResult, Option<Bytes>), Failure> {
+        let request = format!("run.{model}");
+        to_its_end(&self.state.clone(), async move {
+            let mut result = JobResult::decode(&self.answer(&request).await?)?;
+            let Some(blob) = result.output_ref.take() else { return Ok((result, None)) };
+            let output = Box::pin(self.state.blobs().read(&blob)).await;
+            Box::pin(self.state.blobs().delete(&blob.name)).await?;
+            Ok((result, Some(output?)))
+        })
+        .await
     }
 
     /// Runs a job with this body, and returns its result with its output, or why it has none.
     pub async fn run(mut self, model: &str, body: Bytes) -> Result<(JobResult, Bytes), Failure> {
-        let state = self.state.clone();
         self.body = body;
-        let mut result = JobResult::decode(&self.send(format!("run.{model}")).await?)?;
-        if let Some(failure) = result.error {
-            return Err(failure);
-        }
-        let output = take_output(&state, &mut result).await?;
-        Ok((result, output))
+        let (mut result, large) = self.run_whole(model).await?;
+        let inline = result.output.take().map(|json| String::from(Box::<str>::from(json)).into());
+        result.error.take().map_or(Ok((result, large.or(inline).unwrap_or_default())), Err)
     }
 }
 
-/// Of a `run`, so nobody else will read its object.
-pub async fn take_output(state: &State, result: &mut JobResult) -> Result<Bytes, Failure> {
-    let Some(blob) = result.output_ref.take() else {
-        return Ok(result.output.take().map_or_else(Bytes::new, |json| String::from(Box::<str>::from(json)).into()));
-    };
-    let (blobs, output) = (state.blobs(), Box::pin(state.blobs().read(&blob)).await);
-    Box::pin(blobs.delete(&blob.name)).await.and(output)
+/// It goes on if the caller leaves, as a request over NATS does, and a coordinator that drains waits for it.
+async fn to_its_end<T: Send + 'static>(
+    state: &State,
+    work: impl Future<Output = Result<T, Failure>> + Send + 'static,
+) -> Result<T, Failure> {
+    state.requests.spawn(work).await.map_err(|panic| Failure::unavailable("answer the request", panic))?
 }
 
 /// Other servers' clients name a model by its repository.
+pub fn own_name(given: &str) -> String {
+    let nearest = given.parse::<Name>().ok().or_else(|| given.rsplit('/').next().and_then(Name::nearest));
+    nearest.as_ref().map_or(given, Name::as_str).to_owned()
+}
+
 pub async fn model_for(state: &State, given: &str, capability: &str) -> Result<Arc<crate::models::Model>, Failure> {
-    let nearest = given.rsplit('/').next().and_then(Name::nearest);
-    let model = state
-        .models
-        .named(nearest.as_ref().filter(|_| given.parse::<Name>().is_err()).map_or(given, Name::as_str))
-        .await?;
+    let model = state.models.named(&own_name(given)).await?;
     if model.capability.as_str() != capability {
         let message = format!(
             "`{}` is a model for `{}`, and this path is for `{capability}`",

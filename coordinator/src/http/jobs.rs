@@ -1,6 +1,7 @@
 //! `run`, `submit` and `job.*`, with the same bodies, headers and results as over NATS.
 
 use std::convert::Infallible;
+use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ use tokio::sync::mpsc;
 use tokio_util::io::ReaderStream;
 
 use super::Farm;
-use super::exchange::{Asked, Refusal, json, status_of, take_output};
+use super::exchange::{Asked, Refusal, json, status_of};
 use crate::{State, requests, submitted};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -59,17 +60,14 @@ fn bytes(body: impl Into<Body>) -> Response {
 
 /// An output that is not JSON is the whole reply.
 async fn run(Path(model): Path<String>, asked: Asked) -> Answer {
-    let state = asked.state.clone();
-    let encoded = asked.send(format!("run.{model}")).await?;
-    let mut result = JobResult::decode(&encoded)?;
-    if result.output_ref.is_none() {
-        return Ok((result.error.as_ref().map_or(StatusCode::OK, status_of), json(encoded)).into_response());
-    }
-    let output = take_output(&state, &mut result).await?;
-    Ok(if serde_json::from_slice::<IgnoredAny>(&output).is_ok() {
-        json(result.encode_with_output(&output))
-    } else {
-        bytes(output)
+    Ok(match asked.run_whole(&model).await? {
+        (result, None) => {
+            (result.error.as_ref().map_or(StatusCode::OK, status_of), json(result.encode())).into_response()
+        }
+        (result, Some(output)) if serde_json::from_slice::<IgnoredAny>(&output).is_ok() => {
+            json(result.encode_with_output(&output))
+        }
+        (_, Some(output)) => bytes(output),
     })
 }
 
@@ -78,7 +76,9 @@ async fn submit(Path(model): Path<String>, asked: Asked) -> Answer {
 }
 
 async fn list(query: Result<Query<JobQuery>, QueryRejection>, mut asked: Asked) -> Answer {
-    asked.body = caller::json(&query.map_err(|wrong| Failure::invalid(wrong.body_text()))?.0);
+    let why = |wrong: QueryRejection| wrong.source().map(ToString::to_string).unwrap_or_default();
+    asked.body =
+        caller::json(&query.map_err(|wrong| Failure::invalid(format!("a filter is wrong: {}", why(wrong))))?.0);
     Ok(json(asked.send("job.list".to_owned()).await?))
 }
 

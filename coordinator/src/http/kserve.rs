@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{Path, State as Shared};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use ortyard_shared::capability::tensor::{self, Datatype, InferRequest, SAFETENSORS, Signature, TensorSpec};
 use ortyard_shared::failure::quoted;
 use ortyard_shared::{Code, Failure, VERSION};
@@ -33,7 +33,12 @@ impl From<Failure> for Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        (status_of(&self.0), json(json!({"error": self.0.message, "code": self.0.code}).to_string())).into_response()
+        (
+            status_of(&self.0),
+            Extension(self.0.code),
+            json(json!({"error": self.0.message, "code": self.0.code}).to_string()),
+        )
+            .into_response()
     }
 }
 

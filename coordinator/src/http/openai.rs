@@ -18,7 +18,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Farm;
-use super::exchange::{Asked, Refusal, json, model_for};
+use super::exchange::{Asked, Refusal, json, model_for, own_name};
 use crate::State;
 
 pub fn routes() -> Router<Arc<State>> {
@@ -27,6 +27,7 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/v1/rerank", post(rerank))
         .route("/v1/models", get(models))
         .route("/v1/models/{model}", get(model))
+        .route("/v1/models/{model}/{repository}", get(model))
 }
 
 fn described(model: ModelInfo) -> Value {
@@ -42,9 +43,9 @@ async fn models(Shared(state): Farm) -> Result<Response, Refusal> {
     Ok(json(json!({"object": "list", "data": data}).to_string()))
 }
 
-async fn model(Shared(state): Farm, Path(name): Path<String>) -> Result<Response, Refusal> {
-    let found =
-        state.models.list().await?.models.into_iter().find(|model| model.name.as_str().eq_ignore_ascii_case(&name));
+async fn model(Shared(state): Farm, Path(parts): Path<Vec<String>>) -> Result<Response, Refusal> {
+    let name = own_name(&parts.join("/"));
+    let found = state.models.list().await?.models.into_iter().find(|model| model.name.as_str() == name);
     Ok(json(described(found.ok_or_else(|| unknown_model(&name))?).to_string()))
 }
 
@@ -65,8 +66,7 @@ struct EmbeddingRequest<'a> {
     encoding_format: Option<VectorEncoding>,
     dimensions: Option<usize>,
     kind: Option<TextKind>,
-    #[serde(default)]
-    truncate: bool,
+    truncate: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -99,8 +99,8 @@ struct Embeddings<'a> {
     usage: Value,
 }
 
-fn long(truncate: bool) -> Option<LongTexts> {
-    Some(if truncate { LongTexts::Truncate } else { LongTexts::Refuse })
+fn long(truncate: Option<bool>) -> Option<LongTexts> {
+    Some(if truncate == Some(true) { LongTexts::Truncate } else { LongTexts::Refuse })
 }
 
 async fn embeddings(asked: Asked) -> Result<Response, Refusal> {
@@ -121,6 +121,9 @@ async fn embeddings(asked: Asked) -> Result<Response, Refusal> {
     };
     let texts =
         texts.map_err(|error| Failure::invalid(format!("`input` is not a text or a list of texts: {error}")))?;
+    if texts.is_empty() {
+        return Err(Failure::invalid("`input` is empty").into());
+    }
     let job = EmbedInput {
         texts,
         kind: request.kind,
@@ -154,10 +157,8 @@ struct RerankRequest {
     #[serde(alias = "texts")]
     documents: Vec<Document>,
     top_n: Option<usize>,
-    #[serde(default)]
-    return_documents: bool,
-    #[serde(default)]
-    truncate: bool,
+    return_documents: Option<bool>,
+    truncate: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -200,7 +201,7 @@ async fn rerank(asked: Asked) -> Result<Response, Refusal> {
     }
     let described = |Rank { index, score }| {
         let mut rank = json!({"index": index, "relevance_score": score});
-        if request.return_documents {
+        if request.return_documents == Some(true) {
             rank["document"] = json!({"text": texts.get(index)});
         }
         rank

@@ -64,8 +64,10 @@ async fn answer_from_cache(state: &State, Admitted { lane, job, found, .. }: &Ad
     if let Found::Output(output) = found {
         let (stored, (result, encoded)) =
             (StoredJob { lane: lane.clone(), spec: job.spec.clone(), sequence }, output.result_for(lane, &job.spec));
-        if let Err(error) = state.jobs.put_result(&stored, &result, encoded, None).await {
-            tracing::warn!(%error, "could not store a result from the cache");
+        match state.jobs.put_result(&stored, &result, encoded, None).await {
+            Ok(Written::AlreadyThere) => {}
+            Ok(_) => state.counts.reused(&lane.model, job.spec.admitted_us),
+            Err(error) => tracing::warn!(%error, "could not store a result from the cache"),
         }
     }
 }

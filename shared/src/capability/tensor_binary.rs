@@ -15,10 +15,10 @@ use crate::failure::quoted;
 pub struct InferRequest<'a> {
     #[serde(borrow)]
     pub id: Option<&'a RawValue>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "tensor_json::or_default")]
     parameters: Parameters,
     inputs: Vec<GivenTensor<'a>>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "tensor_json::or_default")]
     outputs: Vec<WantedOutput>,
 }
 
@@ -29,14 +29,14 @@ struct GivenTensor<'a> {
     datatype: Datatype,
     shape: Vec<usize>,
     data: Option<&'a RawValue>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "tensor_json::or_default")]
     parameters: Parameters,
 }
 
 #[derive(Deserialize)]
 struct WantedOutput {
     name: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "tensor_json::or_default")]
     parameters: Parameters,
 }
 

@@ -21,7 +21,7 @@ const LARGEST_EXACT_FLOAT: f64 = (1u64 << 53) as f64;
 struct Request<'a> {
     #[serde(borrow)]
     inputs: Vec<JsonTensor<'a>>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     outputs: Vec<WantedOutput>,
 }
 
@@ -38,6 +38,11 @@ struct JsonTensor<'a> {
 #[derive(Deserialize)]
 struct WantedOutput {
     name: String,
+}
+
+/// Generated clients write `null` for what they leave out.
+pub(super) fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(field: D) -> Result<T, D::Error> {
+    Option::deserialize(field).map(Option::unwrap_or_default)
 }
 
 /// Returns the inputs, and the names of the outputs asked for.

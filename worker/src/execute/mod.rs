@@ -108,7 +108,10 @@ pub async fn execute(state: &Arc<State>, lane: &Lane, job: &Job, history: Histor
     };
     let setbacks_before = execution.history.setbacks.len();
     let ended = match execution.run_until_answered(&job.body).await {
-        Ok(Answer::PutBack(pause)) => Ok(Ended::PutBack { history: execution.history.clone(), pause }),
+        Ok(Answer::PutBack(pause)) => {
+            execution.timeline.discard();
+            Ok(Ended::PutBack { history: execution.history.clone(), pause })
+        }
         Ok(Answer::Output(kind, output)) => execution.conclude(Ok((kind, output))).await,
         Err(fault) if fault.retryable => Err(fault),
         Err(failure) => execution.conclude(Err(failure)).await,
@@ -122,6 +125,13 @@ pub async fn execute(state: &Arc<State>, lane: &Lane, job: &Job, history: Histor
         Box::pin(execution.record(execution.history.attempts, true)).await;
     }
     ended
+}
+
+/// A try that is dropped before it has sent its spans was called off.
+impl<L> Drop for Execution<'_, L> {
+    fn drop(&mut self) {
+        self.timeline.send(self.history.attempts, Some(Code::Cancelled));
+    }
 }
 
 impl<L: Listener> Execution<'_, L> {

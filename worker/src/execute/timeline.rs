@@ -63,6 +63,11 @@ impl Timeline {
         self.stages().for_each(|(stage, _, _, [from, to])| tally.took(stage, to.since(from)));
     }
 
+    /// The job did not start here, so this time counts in the queue wait of its next try.
+    pub fn discard(&mut self) {
+        self.span = None;
+    }
+
     /// All its spans go together, so that a worker that is killed leaves none without its parent.
     pub fn send(&mut self, attempt: u32, failure: Option<Code>) {
         let Some((span, parent)) = self.span.take() else { return };

@@ -18,7 +18,7 @@ use super::{standings, why_absent};
 use crate::State;
 use crate::runs::stopping;
 use crate::scan::Scan;
-use crate::submitted::{get, result_by_now};
+use crate::submitted::{cancel_parts, get, result_by_now};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
@@ -98,10 +98,16 @@ impl Follower<'_> {
         Ok(())
     }
 
-    /// A frame without a result shares the end of a range that was cut short.
+    /// A frame that was never stored shares the end of a range that was cut short.
     async fn finish(&mut self, result: &[u8]) -> Result<(), Failure> {
-        self.send_up_to(u64::MAX).await?;
         let JobResult { error, output, .. } = JobResult::decode(result)?;
+        if output.is_none() {
+            // Until a stored frame has its result, it may still succeed.
+            let parts = self.unsent.iter().map(|number| part_id(&self.job.spec.id, *number));
+            cancel_parts(self.state, parts.collect::<Result<_, _>>()?).await?;
+        }
+        self.send_up_to(u64::MAX).await?;
+
         let why = error.filter(|_| output.is_none()).unwrap_or_else(|| why_absent(self.job));
         while let Some(&number) = self.unsent.first() {
             self.send(number, Some(&why)).await?;

@@ -108,6 +108,7 @@ async fn the_try_of_a_killed_worker_is_a_failed_sibling_of_the_next() {
 
     let spans = collector.trace(TRACE);
     assert_eq!(paths(&spans, CALLER).iter().filter(|path| *path == "submit slow > process slow (worker)").count(), 2);
+    assert!(spans.iter().any(|span| span.name == "store result"));
     let tries = Vec::from_iter(spans.iter().filter(|span| span.name == "process slow"));
     let told = |key: &str| Vec::from_iter(tries.iter().map(|span| span.attributes.get(key).map(String::as_str)));
     assert_eq!(

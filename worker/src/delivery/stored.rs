@@ -41,6 +41,7 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
         return Ok(NOTHING_TO_DO);
     }
     let history = if delivery.count > 1 { store.history().await? } else { History::default() };
+    let mut storing_since = None;
     let run = async {
         if let Some(settled) = store.wait_for_twin().await? {
             return Ok(settled);
@@ -48,24 +49,25 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
         match execute(state, &stored.lane, &job, history, &store).await {
             Ended::With { result, encoded, reuse, slot_time } => {
                 // Stored before the acknowledgement: swapped, a crash between them would lose the job.
-                let began = Timestamp::now();
+                storing_since = Some(Timestamp::now());
                 store.write(|| state.jobs.put_result(&stored, &result, encoded.clone(), Some(reuse))).await;
-                state.models.tallies.note(&stored.lane.model, |tally| tally.took(Stage::Store, began.elapsed()));
-                job.spec
-                    .traced()
-                    .into_iter()
-                    .for_each(|parent| parent.span(Service::Worker, "store result", began).send());
                 Ok((AckKind::Ack, Some(slot_time)))
             }
             Ended::PutBack { pause, .. } => Ok((AckKind::Nak(Some(pause).filter(|pause| !pause.is_zero())), None)),
             Ended::Fault { fault, .. } => Err(fault.into()),
         }
     };
-    tokio::select! {
+    let settled = tokio::select! {
         biased;
         settled = run => settled,
         () = store.until_ended() => Ok((AckKind::Ack, None)),
+    };
+    // Only here, because the news of this worker's own result may come before the write's receipt.
+    if let Some(began) = storing_since {
+        state.models.tallies.note(&stored.lane.model, |tally| tally.took(Stage::Store, began.elapsed()));
+        job.spec.traced().into_iter().for_each(|parent| parent.span(Service::Worker, "store result", began).send());
     }
+    settled
 }
 
 struct Store<'a> {

@@ -9,7 +9,7 @@ use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryFutureExt};
 use ortyard_shared::blobs::check_size;
 use ortyard_shared::caller::Caller;
 use ortyard_shared::options::Options;
@@ -139,11 +139,13 @@ impl Asked {
 }
 
 /// It goes on if the caller leaves, as a request over NATS does, and a coordinator that drains waits for it.
-async fn to_its_end<T: Send + 'static>(
+/// Not `async`, or each caller's future would have room for all of `work`, and be copied with it.
+fn to_its_end<T: Send + 'static, Work: Future<Output = Result<T, Failure>> + Send + 'static>(
     state: &State,
-    work: impl Future<Output = Result<T, Failure>> + Send + 'static,
-) -> Result<T, Failure> {
-    state.requests.spawn(work).await.map_err(|panic| Failure::unavailable("answer the request", panic))?
+    work: Work,
+) -> impl Future<Output = Result<T, Failure>> + use<T, Work> {
+    let task = state.requests.spawn(Box::pin(work));
+    task.unwrap_or_else(|panic| Err(Failure::unavailable("answer the request", panic)))
 }
 
 /// Other servers' clients name a model by its repository.

@@ -14,8 +14,7 @@ from itertools import count
 from pathlib import Path
 from urllib.parse import quote
 
-import onnx
-from farm import BINARY, MODEL, Farm, farm
+from farm import MODEL, Farm, farm
 from PIL import Image
 from playwright.async_api import Page, async_playwright, expect
 
@@ -26,9 +25,7 @@ MARKED_ID, MARKUP = '<img/src="x"&amp;?#%', "<img src=x><b>bold"
 
 async def add_pictures(live: Farm, show: Path) -> None:
     graph = "g (float[1,3,h,w] x) => (float[1,3,h,w] y) { y = Relu(x) }"
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), show / "denoise.onnx")
-    command = BINARY, "--server", live.url, "model", "add", show / "denoise.onnx", "--range=0:1", "--transfer=none"
-    assert await (await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)).wait() == 0
+    live.add_graph("denoise", graph, "--range=0:1", "--transfer=none")
     Image.effect_mandelbrot((256, 144), (-2, -1, 1, 1), 50).convert("RGB").save(show / "good.png")
     (show / "bad.png").write_bytes((show / "good.png").read_bytes()[:200])
     for frame in FRAMES:
@@ -137,14 +134,14 @@ async def main() -> None:
     parser.add_argument("screenshots", nargs="?", type=Path)
     shots = parser.parse_args().screenshots
     chromium = shutil.which("chromium") or parser.error("chromium is not on PATH")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     expect.set_options(timeout=30_000)
     with tempfile.TemporaryDirectory() as folder:
-        async with async_playwright() as driver, farm(["--http-port", str(port), "--allow-path", folder]) as live:
+        async with async_playwright() as driver, farm(["--http-port", "0", "--allow-path", folder]) as live:
             await add_pictures(live, show := Path(folder))
             browser = await driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-            page = await browser.new_page(base_url=f"http://127.0.0.1:{port}/", viewport={"width": 1280, "height": 860})
+            page = await browser.new_page(
+                base_url=f"http://{live.http_address()}/", viewport={"width": 1280, "height": 860}
+            )
             errors: list[str] = []
             page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
             page.on("pageerror", lambda error: errors.append(str(error)))

@@ -46,12 +46,7 @@ async fn a_killed_worker_loses_nothing_and_leaves_no_runner() {
 async fn a_job_that_keeps_killing_its_runner_ends_and_others_go_on() {
     let farm = Farm::start().await;
     farm.add("slow", &graphs::slow()).await;
-    let (id, mut killed) = (farm.submit("slow", &graphs::endless()).await, Vec::new());
-    for _ in 0..=ortyard_shared::limits::MAX_CRASHES {
-        killed.push(farm.busy_runner(&killed).await.1);
-        signal(*killed.last().unwrap(), Signal::KILL);
-    }
-    assert_fails(&farm.wait(&id).await, "runner_crashed", "SIGKILL");
+    assert_fails(&farm.kill_every_try().await, "runner_crashed", "SIGKILL");
     assert_slow_answer(&farm.ask("run.slow", &[], &graphs::steps(100)).await);
 }
 

@@ -123,19 +123,14 @@ async fn every_try_of_a_job_that_kills_its_runner_has_one_span() {
     let collector = Collector::start().await;
     let mut farm = farm_for(&collector.url, &[]).await;
     farm.add("slow", &graphs::slow()).await;
-    let (id, mut killed) = (farm.submit("slow", &graphs::endless()).await, Vec::new());
-    for _ in 0..=ortyard_shared::limits::MAX_CRASHES {
-        killed.push(farm.busy_runner(&killed).await.1);
-        signal(*killed.last().unwrap(), Signal::KILL);
-    }
-    assert_fails(&farm.wait(&id).await, "runner_crashed", "SIGKILL");
+    assert_fails(&farm.kill_every_try().await, "runner_crashed", "SIGKILL");
     farm.up.stop(Signal::TERM).await;
     let tries = collector.named("process slow", 1).await;
     let told =
         tries.iter().map(|span| format!("{} {}", span.attributes["ortyard.attempt"], span.attributes["error.type"]));
     assert_eq!(
         Vec::from_iter(told),
-        Vec::from_iter((1..=killed.len()).map(|number| format!("{number} runner_crashed")))
+        Vec::from_iter((1..=ortyard_shared::limits::MAX_CRASHES + 1).map(|number| format!("{number} runner_crashed")))
     );
 }
 

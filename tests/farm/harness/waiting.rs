@@ -48,6 +48,16 @@ impl Farm {
         .await
     }
 
+    /// Submits an endless job to `slow`, kills its runner until it is given up, and returns its result.
+    pub async fn kill_every_try(&self) -> Value {
+        let (id, mut killed) = (self.submit("slow", &graphs::endless()).await, Vec::new());
+        for _ in 0..=ortyard_shared::limits::MAX_CRASHES {
+            killed.push(self.busy_runner(&killed).await.1);
+            signal(*killed.last().unwrap(), Signal::KILL);
+        }
+        self.wait(&id).await
+    }
+
     pub async fn until_running(&self, id: &str) {
         let state =
             async || self.ask(&format!("job.wait.{id}"), &[("Ortyard-Wait", "50ms")], &json!({})).await["state"].take();

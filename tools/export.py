@@ -1,8 +1,8 @@
 """Exports a Hugging Face model to a folder that `ortyard model add` takes, and checks it against PyTorch.
 
-A sequence or image classifier gets the output `logits`; any other model is exported as its bare text encoder, with
-`last_hidden_state`. Needs `torch`, `transformers`, `onnx`, `onnxruntime`, `huggingface_hub` and, for images, `pillow`
-and `torchvision`.
+A sequence or image classifier gets the output `logits`, and Whisper an encoder and a decoder; any other model is
+exported as its bare text encoder, with `last_hidden_state`. Needs `torch`, `transformers`, `onnx`, `onnxruntime`,
+`huggingface_hub` and, for images, `pillow` and `torchvision`.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from export_whisper import SETTINGS, export_whisper
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from transformers import (
@@ -112,14 +113,13 @@ def check(graph: Graph, batch: Batch, file: Path) -> float:
     actual = torch.from_numpy(session.run([graph.output], {name: batch[name].numpy() for name in graph.inputs})[0])
     if actual.shape != expected.shape:
         sys.exit(f"the graph gives the shape {list(actual.shape)}, and PyTorch {list(expected.shape)}")
-    difference = float((actual - expected).abs().max())
-    if not difference <= TOLERANCE:
-        sys.exit(f"the graph differs from PyTorch by {difference:.1e}, which is more than {TOLERANCE}")
-    return difference
+    return float((actual - expected).abs().max())
 
 
 def export(source: str, folder: Path) -> float:
     config = json.loads((fetch(source, "config.json") / "config.json").read_bytes())
+    if config.get("model_type") == "whisper":
+        return export_whisper(source, fetch(source, *SETTINGS), folder)
     architectures = config.get("architectures") or []
     images = any(name.endswith("ForImageClassification") for name in architectures)
     classifier = images or any(name.endswith("ForSequenceClassification") for name in architectures)
@@ -167,6 +167,8 @@ def main() -> None:
     # A failed export must not leave a model that could be added.
     with tempfile.TemporaryDirectory(dir=folder) as draft:
         difference = export(arguments.source, Path(draft))
+        if not difference <= TOLERANCE:
+            sys.exit(f"the graph differs from PyTorch by {difference:.1e}, which is more than {TOLERANCE}")
         for path in list(Path(draft).iterdir()):
             path.rename(folder / path.name)
     print(f"exported {arguments.source} to {folder}; it differs from PyTorch by at most {difference:.1e}")

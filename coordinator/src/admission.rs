@@ -1,6 +1,7 @@
 //! Makes a job of a request, or refuses it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use ortyard_shared::blobs::{BlobRef, check_size};
@@ -12,7 +13,7 @@ use ortyard_shared::failure::quoted;
 use ortyard_shared::group::{GROUP_TOKEN, group_of};
 use ortyard_shared::job::{Job, JobSpec};
 use ortyard_shared::lane::{Lane, Placement, Way};
-use ortyard_shared::limits::DEFAULT_DEADLINE;
+use ortyard_shared::limits::{DEFAULT_DEADLINE, DEFAULT_IDLE, MAX_IDLE};
 use ortyard_shared::manifest::ModelRecord;
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::tally::Stage;
@@ -48,6 +49,7 @@ pub async fn admit(
     mut body: Bytes,
 ) -> Result<Admitted, Failure> {
     let admitted_us = Timestamp::now();
+    let idle = idle_of_session(way, &options, &body)?;
     let mut model = state.models.named(model).await?;
     if let Some(wanted) = options.digest.as_ref().filter(|wanted| **wanted != model.record.digest) {
         let former = match options.superseded {
@@ -90,12 +92,13 @@ pub async fn admit(
         timeout_ms: options.timeout.map(|span| span.0.as_millis() as u64),
         content_type: options.content_type,
         accept: options.accept,
-        chunks: options.stream.map_or(way == Way::Submit, |stream| stream == Switch::On),
+        chunks: options.stream.map_or(way == Way::Submit || idle.is_some(), |stream| stream == Switch::On),
         blob: None,
         cache_key: None,
         twin: None,
         is_retry: false,
         after: options.after_job,
+        idle,
     };
     spec.follow_trace(options.traceparent.as_deref().and_then(Context::parse).unwrap_or_else(Context::new_trace));
     let span = spec.traced().map(|parent| parent.span(Service::Coordinator, "admit", admitted_us));
@@ -108,7 +111,10 @@ pub async fn admit(
     if let Some(name) = &options.input {
         spec.blob = Some(Box::pin(find_input(state, name, &body)).await?);
     }
-    let uses_cache = options.cache != Some(Switch::Off) && !lane.is_of_groups() && state.cache.is_for(&lane.digest);
+    let uses_cache = options.cache != Some(Switch::Off)
+        && idle.is_none()
+        && !lane.is_of_groups()
+        && state.cache.is_for(&lane.digest);
     let key = uses_cache.then(|| CacheKey::of(&lane, &spec, &body));
     let lookup =
         span.as_ref().filter(|_| uses_cache).map(|span| span.own.span(Service::Coordinator, "cache", Timestamp::now()));
@@ -136,6 +142,21 @@ pub async fn admit(
     Ok(Admitted { lane, job: Job { spec, body }, key, found, spilled })
 }
 
+/// `None` unless the job is a live session.
+fn idle_of_session(way: Way, options: &Options, body: &[u8]) -> Result<Option<Duration>, Failure> {
+    let idle = options.idle.map_or(DEFAULT_IDLE, |span| span.0);
+    Err(Failure::invalid(match options.live {
+        None | Some(Switch::Off) if options.idle.is_none() => return Ok(None),
+        None | Some(Switch::Off) => "Ortyard-Idle is for a session; add `Ortyard-Live: true`".to_owned(),
+        _ if way == Way::Submit => "live input is not stored; use run, not submit".to_owned(),
+        _ if !body.is_empty() || options.input.is_some() => {
+            "a session is opened with an empty body, and its input follows in pieces".to_owned()
+        }
+        _ if idle > MAX_IDLE => format!("Ortyard-Idle is over the limit of {MAX_IDLE:?}"),
+        _ => return Ok(Some(idle)),
+    }))
+}
+
 impl Admitted {
     /// Removes what admission stored, once no worker will need it.
     pub async fn discard(&self, state: &State) {
@@ -152,6 +173,7 @@ async fn check(model: &Arc<Model>, spec: &JobSpec, body: &Bytes) -> Result<(), F
         (model.input.check)(Input {
             content_type: spec.content_type.as_deref(),
             accept: spec.accept.as_deref(),
+            is_live: spec.idle.is_some(),
             ..Input::json(body)
         })
     }

@@ -8,6 +8,7 @@ mod cache;
 mod counts;
 mod http;
 mod lanes;
+mod live;
 mod models;
 mod requests;
 mod room;

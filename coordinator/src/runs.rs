@@ -16,7 +16,7 @@ use ortyard_shared::lane::{Announcement, Way};
 use ortyard_shared::limits::{HEARTBEAT, RUN_WITH_FAULTS, RUN_WITHOUT_WORKER};
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
-use ortyard_shared::{Code, Failure, JobId};
+use ortyard_shared::{Code, Failure, JobId, live};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -26,6 +26,7 @@ use crate::admission::{Admitted, admit};
 use crate::bundler::Paces;
 use crate::cache::{Flight, Found};
 use crate::lanes::Receipt;
+use crate::live::Relay;
 use crate::workers::no_worker;
 use crate::{State, submitted};
 
@@ -76,6 +77,9 @@ pub async fn run(
     if options.parts.is_some() {
         return Err(Failure::invalid("a group is stored; use submit, not run"));
     }
+    if options.live == Some(Switch::On) && caller.reply.is_none() {
+        return Err(Failure::invalid("a live session needs NATS, and cannot be had over HTTP"));
+    }
     let (heartbeats, next_chunk) =
         (options.heartbeat == Some(Switch::On), options.after.unwrap_or(0).saturating_add(1));
     let (stream, heartbeat) = (options.stream, options.heartbeat);
@@ -96,16 +100,21 @@ pub async fn run(
         queued_in: None,
         seems_lost: false,
         unserved_since: None,
+        relay: None,
     };
     let span = tracing::debug_span!("run", job = %spec.id, model = %lane.model, trace_id = spec.trace_id);
     let outcome = run.answer().instrument(span).await;
     admitted.discard(state).await;
-    match outcome {
-        Err(failure) if failure.code == Code::DeadlineExceeded => {
+    let outcome = match outcome {
+        Err(failure) if failure.code == Code::DeadlineExceeded || run.relay.is_some() => {
             Ok(JobResult::ended(lane, spec, run.history, Some(failure)).encode())
         }
         outcome => outcome,
+    };
+    if let Some((relay, result)) = run.relay.zip(outcome.as_ref().ok()) {
+        Box::pin(relay.end(result)).await;
     }
+    outcome
 }
 
 struct Run<'a> {
@@ -119,6 +128,8 @@ struct Run<'a> {
     queued_in: Option<Arc<Announcement>>,
     seems_lost: bool,
     unserved_since: Option<Instant>,
+    /// It is a live session, and has been opened.
+    relay: Option<Box<Relay<'a>>>,
 }
 
 impl Run<'_> {
@@ -177,33 +188,50 @@ impl Run<'_> {
         self.queue().await?;
         let mut tick = pin!(sleep(HEARTBEAT.min(job.spec.time_left())));
         loop {
-            tokio::select! {
-                            biased;
-                            Some(event) = events.recv() => match event {
-                                Ok(Report { news: News::Finished { slot_time, reuse }, reply, .. }) => {
-                                    self.state.runs.paces.record(&lane.digest, slot_time);
-                                    return Ok((reply, reuse));
+            let event = tokio::select! {
+                biased;
+                Some(event) = events.recv() => event,
+                () = &mut tick => {
+                    Box::pin(self.look_after()).await?;
+                    tick.as_mut().reset(Instant::now() + HEARTBEAT.min(job.spec.time_left()));
+                    continue;
+                }
+                Some(piece) = async { self.relay.as_mut()?.next_piece().await } => {
+                    Box::pin(self.relay.as_mut().expect("it gave the piece").pass_on(piece)).await?;
+                    continue;
+                }
+            };
+            match event {
+                Ok(Report { news: News::Finished { slot_time, reuse }, reply, .. }) => {
+                    self.state.runs.paces.record(&lane.digest, slot_time);
+                    return Ok((reply, reuse));
+                }
+                Ok(Report { news: News::Chunk { seq }, reply, .. }) => {
+                    // A job that is run again repeats its chunks.
+                    if seq == self.next_chunk {
+                        self.next_chunk += 1;
+                        self.caller.chunk(seq, reply).await;
+                    }
+                }
+                Ok(Report { news: News::Listening { subject, taken }, .. }) => match &mut self.relay {
+                    Some(relay) => Box::pin(relay.hear(&subject, taken)).await,
+                    None => self.relay = Some(Box::new(Box::pin(Relay::open(self.state, self.caller, subject)).await?)),
+                },
+                Ok(Report { news: News::PutBack { .. }, .. }) if self.relay.is_some() => {
+                    return Err(live::worker_lost());
+                }
+                Ok(Report { news: News::PutBack { history, pause }, .. }) => {
+                    self.history = history;
+                    sleep(pause.min(HEARTBEAT).min(job.spec.time_left())).await;
+                    self.queue().await?;
+                }
+                // It was queued, though that was not confirmed.
+                Err(_) if self.relay.is_some() => {}
+                Err(failure) => {
+                    self.pause_after(failure).await?;
+                    self.queue().await?;
+                }
             }
-                                // A job that is run again repeats its chunks.
-                                Ok(Report { news: News::Chunk { seq }, reply, .. }) => if seq == self.next_chunk {
-                                    self.next_chunk += 1;
-                                    self.caller.chunk(seq, reply).await;
-                                },
-                                Ok(Report { news: News::PutBack { history, pause }, .. }) => {
-                                    self.history = history;
-                                    sleep(pause.min(HEARTBEAT).min(job.spec.time_left())).await;
-                                    self.queue().await?;
-                                }
-                                Err(failure) => {
-                                    self.pause_after(failure).await?;
-                                    self.queue().await?;
-                                }
-                            },
-                            () = &mut tick => {
-                                Box::pin(self.look_after()).await?;
-                                tick.as_mut().reset(Instant::now() + HEARTBEAT.min(job.spec.time_left()));
-                            }
-                        }
         }
     }
 
@@ -240,6 +268,12 @@ impl Run<'_> {
         if giving_up.is_cancelled() {
             return Err(stopping());
         }
+        if self.heartbeats {
+            self.caller.heartbeat().await;
+        }
+        if let Some(relay) = &self.relay {
+            return relay.check_worker();
+        }
         let receipt = runs.waiting.lock().unwrap().get(&job.spec.id).and_then(|waiting| waiting.receipt);
         let hopeless = if workers.any_serving(&lane.placement) {
             self.unserved_since = None;
@@ -253,9 +287,6 @@ impl Run<'_> {
                 lanes.abandon(receipt).await;
             }
             return Err(failure);
-        }
-        if self.heartbeats {
-            self.caller.heartbeat().await;
         }
         // A job that has left the queue, and whose report has not come a tick later, was lost
         // with the server's memory or with a connection.

@@ -48,6 +48,11 @@ impl Home {
         self.root.join("models")
     }
 
+    /// The large inputs of the jobs that workers hold.
+    pub fn spool(&self) -> PathBuf {
+        self.root.join("spool")
+    }
+
     pub fn hub(&self) -> PathBuf {
         self.root.join("hub")
     }

@@ -31,10 +31,10 @@ pub struct Wishes {
 }
 
 impl Wishes {
-    pub(crate) fn check_for_pictures(&self) -> anyhow::Result<()> {
+    pub(crate) fn check_not_for_texts(&self) -> anyhow::Result<()> {
         ensure!(
             self.max_tokens.is_none() && !self.batch_rows,
-            "--max-tokens and --batch-rows are not for models that read pictures"
+            "--max-tokens and --batch-rows are not for models of pictures or speech"
         );
         self.check_not_for_embed()
     }
@@ -53,13 +53,20 @@ pub struct Candidate<'a> {
     pub source: &'a dyn ModelSource,
     pub graph: GraphFacts,
     pub wishes: &'a Wishes,
-    graph_name: String,
+    pub(crate) graph_name: String,
     graph_path: PathBuf,
 }
 
 impl<'a> Candidate<'a> {
     pub fn read_graph(source: &'a dyn ModelSource, wishes: &'a Wishes) -> anyhow::Result<Self> {
-        let graph_name = choose_graph(source, wishes)?;
+        Self::read_named(source, wishes, choose_graph(source, wishes)?)
+    }
+
+    pub(crate) fn read_named(
+        source: &'a dyn ModelSource,
+        wishes: &'a Wishes,
+        graph_name: String,
+    ) -> anyhow::Result<Self> {
         let graph_path =
             source.file(&graph_name)?.with_context(|| format!("{source} has no file {}", quoted(&graph_name)))?;
         let graph = GraphFacts::read(&graph_path).with_context(|| format!("cannot use {graph_name} in {source}"))?;
@@ -135,7 +142,10 @@ fn choose_graph(source: &dyn ModelSource, wishes: &Wishes) -> anyhow::Result<Str
     let chosen = match (&wishes.file, graphs.as_slice()) {
         (Some(file), _) => offered(file.trim_start_matches("./")).or_else(|| offered(&format!("onnx/{file}"))),
         (None, [only]) => Some(only.clone()),
-        (None, _) => offered("onnx/model.onnx").or_else(|| offered("model.onnx")),
+        (None, _) => match offered("onnx/model.onnx").or_else(|| offered("model.onnx")) {
+            None => capability::usual_graph(source, &graphs)?,
+            usual => usual,
+        },
     };
     match (chosen, &wishes.file) {
         (Some(graph), _) => Ok(graph),

@@ -3,8 +3,10 @@
 use std::ffi::CStr;
 use std::path::Path;
 use std::ptr;
+use std::sync::OnceLock;
 
 use ort::AsPointer;
+use ort::environment::Environment;
 use ort::ep::cuda::ConvAlgorithmSearch;
 use ort::ep::{ArenaExtendStrategy, CUDA};
 use ort::logging::LogLevel;
@@ -34,14 +36,19 @@ pub fn library_version(path: &Path) -> Result<String, Failure> {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Tuning {
     pub threads: usize,
     pub allow_tf32: bool,
     pub arena_bytes: Option<u64>,
 }
 
-/// Call it once: a process has one ONNX Runtime environment.
-pub fn builder(runtime: &Runtime, tuning: &Tuning) -> Result<SessionBuilder, Failure> {
+/// A process can only ever have one.
+fn environment(runtime: &Runtime) -> Result<&'static Environment, Failure> {
+    static ONLY: OnceLock<Environment> = OnceLock::new();
+    if let Some(environment) = ONLY.get() {
+        return Ok(environment);
+    }
     // The provider does not say where its libraries are, so it takes those that are already loaded.
     for library in runtime.cuda.iter().flat_map(|cuda| &cuda.preload) {
         let loaded = ort::util::preload_dylib(library).map_err(anyhow::Error::new);
@@ -49,11 +56,20 @@ pub fn builder(runtime: &Runtime, tuning: &Tuning) -> Result<SessionBuilder, Fai
     }
     let library =
         ort::init_from(&runtime.library).map_err(|error| unfit(format!("cannot load ONNX Runtime: {error}")))?;
+    let environment = library.with_telemetry(false).build().map_err(cannot_start)?;
+    // Errors come back from each call, and go to the job that caused them.
+    environment.set_log_level(LogLevel::Fatal);
+    Ok(ONLY.get_or_init(|| environment))
+}
+
+fn cannot_start(error: ort::Error) -> Failure {
+    unfit(format!("ONNX Runtime cannot start: {error}"))
+}
+
+pub fn builder(runtime: &Runtime, tuning: &Tuning) -> Result<SessionBuilder, Failure> {
+    let environment = environment(runtime)?;
     let build = || -> ort::Result<SessionBuilder> {
-        let environment = library.with_telemetry(false).build()?;
-        // Errors come back from each call, and go to the job that caused them.
-        environment.set_log_level(LogLevel::Fatal);
-        let builder = ort::session::Session::builder(&environment)?
+        let builder = ort::session::Session::builder(environment)?
             .with_log_level(LogLevel::Fatal)?
             .with_config_entry("session.record_ep_graph_assignment_info", "1")?
             .with_intra_threads(tuning.threads)?
@@ -66,7 +82,7 @@ pub fn builder(runtime: &Runtime, tuning: &Tuning) -> Result<SessionBuilder, Fai
             Some(_) => builder.with_execution_providers([cuda_provider(tuning).build().error_on_failure()])?,
         })
     };
-    build().map_err(|error| unfit(format!("ONNX Runtime cannot start: {error}")))
+    build().map_err(cannot_start)
 }
 
 /// The runner sees only its own card.

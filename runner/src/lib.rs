@@ -1,6 +1,7 @@
 //! The child process that runs one model on ONNX Runtime, and all that is known of each
 //! capability. Knows nothing of NATS.
 
+pub mod audio;
 pub mod capability;
 pub mod describe;
 mod device;

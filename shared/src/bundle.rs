@@ -13,7 +13,7 @@ use crate::{JobId, Name};
 
 /// The first byte of every bundle. The encoding is not self-describing: raise this with any
 /// change to the types below, to those in them, or to a cache's entries.
-const FORMAT: u8 = 3;
+const FORMAT: u8 = 4;
 
 /// Bundles stop growing at this size, far below the smallest usual message limit.
 pub const BUNDLE_BYTES: usize = 256 << 10;
@@ -41,6 +41,11 @@ pub enum News {
     Finished {
         slot_time: Duration,
         reuse: Reuse,
+    },
+    /// A live session takes its pieces on `subject`, and wants those after `taken`. It is said again each heartbeat.
+    Listening {
+        subject: String,
+        taken: u32,
     },
     /// Queue the job again after a pause.
     PutBack {

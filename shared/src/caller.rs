@@ -4,7 +4,8 @@ use async_nats::{HeaderMap, Subject};
 use bytes::Bytes;
 use tokio::sync::mpsc;
 
-use crate::options::{HEARTBEAT_HEADER, SEQ_HEADER};
+use crate::live::Opened;
+use crate::options::{HEARTBEAT_HEADER, LIVE_HEADER, SEQ_HEADER};
 use crate::result::JobResult;
 use crate::{Code, Failure};
 
@@ -51,9 +52,13 @@ impl<'a> Caller<'a> {
 
     /// Sends the chunks after number `after` that a job would have made, had it not been given its `output`.
     pub async fn chunks_of(&self, output: &[u8], after: u32) {
-        for (chunk, seq) in crate::capability::text::chunks_of(output).into_iter().zip(1..).skip(after as usize) {
+        for (chunk, seq) in crate::capability::chunks_of(output).into_iter().zip(1..).skip(after as usize) {
             self.chunk(seq, chunk.into()).await;
         }
+    }
+
+    pub async fn opened(&self, subject: String) {
+        self.send(Some(header(LIVE_HEADER, "true".to_owned())), json(&Opened { subject })).await;
     }
 
     pub async fn heartbeat(&self) {

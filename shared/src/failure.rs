@@ -31,6 +31,9 @@ pub enum Code {
     PartsFailed,
     ModelFailed,
     Unavailable,
+    PieceMissing,
+    IdleTimeout,
+    BufferFull,
     /// A code from a newer version.
     #[serde(other)]
     Other,
@@ -40,13 +43,14 @@ impl Code {
     /// The number in `Nats-Service-Error-Code`, after the HTTP status of the same meaning.
     pub fn status(self) -> u16 {
         match self {
-            Self::InvalidInput => 400,
+            Self::InvalidInput | Self::PieceMissing => 400,
+            Self::IdleTimeout => 408,
             Self::UnknownModel | Self::UnknownJob | Self::UnknownWorker => 404,
             Self::PermissionDenied | Self::PathDenied => 403,
             Self::IdConflict | Self::DigestMismatch | Self::NotFinished | Self::OutputExists => 409,
             Self::FileError | Self::AfterFailed => 424,
             Self::TooLarge => 413,
-            Self::Busy => 429,
+            Self::Busy | Self::BufferFull => 429,
             Self::Cancelled => 499,
             Self::RunnerCrashed | Self::WorkerLost | Self::PartsFailed | Self::ModelFailed | Self::Other => 500,
             Self::NoWorker | Self::Unavailable => 503,

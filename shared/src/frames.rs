@@ -28,6 +28,8 @@ pub enum ToRunner {
     Load(LoadOrder),
     /// The payload is the input.
     Job(JobOrder),
+    /// The payload is more of a live job's input. An empty one ends it.
+    Feed(Ticket),
     /// Drop this job unless it has started.
     Withdraw(Ticket),
     /// Drop this job, and stop any batch that no other job is in.
@@ -84,6 +86,11 @@ pub struct JobOrder {
     pub is_traced: bool,
     pub content_type: Option<String>,
     pub accept: Option<String>,
+    /// The input is this file, and not the payload.
+    pub file: Option<PathBuf>,
+    pub is_live: bool,
+    /// The job's stored chunks, for a runner that [`Ready::resumes`].
+    pub earlier: Vec<Bytes>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,6 +114,8 @@ pub struct Ready {
     pub divisible: bool,
     /// It has random operators, so the same input may give another output.
     pub is_random: bool,
+    /// A second run of a job may cut it into other chunks, so it has to go on from those of the first.
+    pub resumes: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -116,6 +125,8 @@ pub enum JobEvent {
     Dropped,
     /// The payload is the chunk with this number, counted from 1.
     Chunk(u32),
+    /// A live job is ready for its first piece, or has read one more.
+    Fed,
     /// The payload is the output.
     Finished {
         outcome: Result<OutputKind, Failure>,

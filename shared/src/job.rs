@@ -44,6 +44,8 @@ pub struct JobSpec {
     pub after: Option<JobId>,
     /// The parent of its spans, if its trace is sampled.
     pub span: Option<u64>,
+    /// Makes it a live session, which waits this long for a piece.
+    pub idle: Option<Duration>,
 }
 
 impl JobSpec {

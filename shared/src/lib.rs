@@ -23,6 +23,7 @@ pub mod job_store;
 pub mod lane;
 pub mod limits;
 pub mod listing;
+pub mod live;
 pub mod manifest;
 pub mod model_source;
 pub mod model_store;

@@ -1,5 +1,6 @@
 //! Every limit a caller or operator can meet. docs/limits.md has the same table in words.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub const MIB: usize = 1 << 20;
@@ -17,6 +18,17 @@ pub const MAX_TEXTS_PER_JOB: usize = 10_000;
 /// Bounds the time and memory spent tokenising one text.
 pub const MAX_TEXT_BYTES: usize = MIB;
 pub const MAX_WINDOWS: usize = 2048;
+/// Of one `speak` job: over two hours of speech.
+pub const MAX_SPOKEN_BYTES: usize = 128 << 10;
+/// Digits and symbols take far more of them than words do.
+pub const MAX_PHONEMES: usize = 300_000;
+pub const MAX_AUDIO_HOURS: u64 = 1000;
+pub const SAMPLE_RATES: RangeInclusive<u32> = 1000..=768_000;
+/// Of a live session's pieces that wait for its model. A piece counts as at least `LEAST_PIECE_BYTES`.
+pub const MAX_LIVE_BYTES: usize = 16 * MIB;
+pub const LEAST_PIECE_BYTES: usize = 256;
+pub const DEFAULT_IDLE: Duration = Duration::from_secs(30);
+pub const MAX_IDLE: Duration = Duration::from_secs(600);
 pub const MAX_TENSOR_RANK: usize = 32;
 
 /// Requests that one coordinator has open, and the bytes of their bodies.

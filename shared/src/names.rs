@@ -118,6 +118,16 @@ impl Names {
         self.transfers(coordinator).replace('*', &uuid::Uuid::new_v4().simple().to_string())
     }
 
+    /// Where a coordinator takes the pieces of a live session. Nobody can guess it.
+    pub fn new_session(&self) -> String {
+        format!("{}.transfer.live.{}", self.prefix, uuid::Uuid::new_v4().simple())
+    }
+
+    /// Where it passes them on.
+    pub fn pieces(&self, worker: &Name, job: &JobId) -> String {
+        format!("{}.farm.pieces.{worker}.{job}", self.prefix)
+    }
+
     pub fn announcements(&self) -> String {
         format!("{}.farm.lanes", self.prefix)
     }

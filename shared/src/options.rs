@@ -14,6 +14,8 @@ use crate::{Digest, JobId, Name};
 pub const SEQ_HEADER: &str = "Ortyard-Seq";
 /// On a request: send heartbeats. On a reply: this is one.
 pub const HEARTBEAT_HEADER: &str = "Ortyard-Heartbeat";
+/// On a request: the input comes in pieces. On a reply: the session is open.
+pub const LIVE_HEADER: &str = "Ortyard-Live";
 
 /// Lists each option once, with its header and type.
 macro_rules! options {
@@ -82,10 +84,13 @@ options! {
     /// The object in the blobs bucket that holds the input.
     input: String = "Ortyard-Input",
     /// Makes the job a group of this many parts, which have been submitted.
-parts: u32 = "Ortyard-Parts",
-/// A range starts when this job has ended, and leaves out the frames that failed in it.
+    parts: u32 = "Ortyard-Parts",
+    /// A range starts when this job has ended, and leaves out the frames that failed in it.
     after_job: JobId = "Ortyard-After-Job",
     heartbeat: Switch = HEARTBEAT_HEADER,
+    live: Switch = LIVE_HEADER,
+    /// How long a live session waits for a piece.
+    idle: Span = "Ortyard-Idle",
     content_type: String = "Content-Type",
     accept: String = "Accept",
     traceparent: String = "traceparent",

@@ -135,3 +135,16 @@ pub struct StoredInput {
     pub input: Option<Box<RawValue>>,
     pub input_ref: Option<BlobRef>,
 }
+
+/// Stands for a chunk that is too large for a message.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LargeChunk {
+    pub output_ref: BlobRef,
+}
+
+impl LargeChunk {
+    pub fn object_in(chunk: &[u8]) -> Option<BlobRef> {
+        serde_json::from_slice(chunk).ok().map(|chunk: Self| chunk.output_ref)
+    }
+}

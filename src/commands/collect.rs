@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ortyard_runner::capability::{self, FileForm};
 use ortyard_runner::picture;
+use ortyard_shared::capability::speak::wav_parts;
 use ortyard_shared::capability::tensor::SAFETENSORS;
 use ortyard_shared::client::{Client, Finished};
 use ortyard_shared::group::{GROUP_TOKEN, Parts};
@@ -28,6 +29,7 @@ const IN_FLIGHT: usize = 8;
 struct Shape<'a> {
     parts: Option<IgnoredAny>,
     distance: Option<IgnoredAny>,
+    segments: Option<IgnoredAny>,
     #[serde(alias = "texts")]
     items: Option<Vec<IgnoredAny>>,
     #[serde(borrow)]
@@ -39,8 +41,8 @@ fn shape(output: &[u8]) -> Shape<'_> {
 }
 
 /// Waits for jobs that have not finished.
-pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> anyhow::Result<()> {
-    let (mut destination, mut jobs) = (Some(flags.open()?), Vec::new());
+pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags, wants_rows: bool) -> anyhow::Result<()> {
+    let (mut destination, mut jobs) = (Some(flags.open(wants_rows)?), Vec::new());
     for id in ids {
         let now = client.job(id).await?;
         if !now.state.is_final() {
@@ -57,22 +59,28 @@ pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> any
     let (mut outputs, mut done) = (stream::iter(&jobs).map(fetch).buffered(IN_FLIGHT), 0);
     while let Some((id, outcome)) = outputs.try_next().await? {
         // A job that failed has its records only in its input.
-        let Shape { distance, items, echo, .. } = shape(outcome.as_ref().unwrap_or_else(|(.., input)| input));
+        let Shape { distance, segments, items, echo, .. } = shape(outcome.as_ref().unwrap_or_else(|(.., input)| input));
         let form = match (&outcome, distance, &items) {
             (Err((_, capability, _)), ..) => capability::find(capability, &Default::default())?.file_form(),
             (Ok(output), ..) if picture::Format::of_bytes(output).is_some() => FileForm::Pictures,
+            (Ok(output), ..) if wav_parts(output).is_some() => FileForm::Speech,
+            _ if segments.is_some() => FileForm::Transcripts,
             (_, Some(_), _) => FileForm::Vectors,
             (_, None, Some(_)) => FileForm::Labels,
             (_, None, None) => FileForm::Bodies,
         };
         let written = match destination.take() {
-            Some(destination) => written.insert(destination.of(form)?),
+            Some(destination) => {
+                let output = written.insert(destination.of(form)?);
+                output.expect(jobs.len())?;
+                output
+            }
             None => written
                 .as_mut()
                 .filter(|written| written.form == form)
                 .context("those jobs are of different kinds of model")?,
         };
-        if let Ok(output) = &outcome {
+        if let Some(output) = outcome.as_ref().ok().filter(|_| form != FileForm::Speech) {
             let is_json = form.is_text() || serde_json::from_slice::<IgnoredAny>(output).is_ok();
             let binary = picture::Format::of_bytes(output).map_or(SAFETENSORS, picture::Format::media_type);
             let found = Some(binary).filter(|_| !is_json);
@@ -88,7 +96,7 @@ pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags) -> any
         }
         // A job that did not come from `submit` is known only by its id.
         let file: Arc<str> = id.as_str().into();
-        let bare = |line| Record { id: None, file: file.clone(), line, text: None, problem: None };
+        let bare = |line| Record { line, ..Record::of_file(file.clone()) };
         let echoed = echo.and_then(|echo| serde_json::from_str::<Vec<Record>>(echo.get()).ok());
         let sent = |records: &[Record]| records.iter().filter(|record| record.problem.is_none()).count();
         let records = match (echoed, items) {

@@ -131,7 +131,7 @@ pub async fn run(
 
 /// `job get -o`: a row for each frame.
 pub async fn collect(client: &Client, id: &JobId, flags: &OutputFlags) -> anyhow::Result<()> {
-    let mut report = Report { rows: Some(flags.open()?.of(FileForm::Bodies)?), ..Report::default() };
+    let mut report = Report { rows: Some(flags.open(true)?.of(FileForm::Bodies)?), ..Report::default() };
     report_range(client, id, &mut report).await?;
     report.rows.map(Output::finish).transpose()?;
     report.tally.verdict()

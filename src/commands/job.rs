@@ -1,6 +1,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use bytes::Bytes;
 use clap::{Args, Subcommand};
 use futures_util::{StreamExt, stream};
 use ortyard_shared::client::{Client, Finished};
@@ -35,7 +36,13 @@ pub enum Job {
     /// Wait for each job, and print its result. Fails if a job did
     Wait(Ids),
     /// As wait, and tell on stderr of each change of state, or of each frame of a range
-    Watch(Ids),
+    Watch {
+        #[command(flatten)]
+        ids: Ids,
+        /// Print each of the job's chunks, from its first, before its result
+        #[arg(long)]
+        chunks: bool,
+    },
     /// List jobs: those without a result first, newest first
     List(Filters),
     /// End each job that has no result yet, and print its state
@@ -102,11 +109,17 @@ impl Job {
             }
             Self::Get { ids, output, .. } if output.is_given() => match &ids.ids[..] {
                 [id] if frames::range_of(client, id).await?.is_some() => frames::collect(client, id, &output).await,
-                ids => collect(client, ids, &output).await,
+                ids => collect(client, ids, &output, global.json).await,
             },
             Self::Get { ids, .. } => ids.print_results(client, false, async |id| client.job(id).await).await,
             Self::Wait(ids) => ids.print_results(client, true, async |id| client.wait(id).await).await,
-            Self::Watch(ids) => ids.print_results(client, true, async |id| watch(client, id).await).await,
+            Self::Watch { ids, chunks: true } => {
+                anyhow::ensure!(ids.ids.len() == 1, "--chunks is for one job");
+                // If nobody reads them, printing the result says so.
+                let print = |chunk: Bytes| drop(print::line(String::from_utf8_lossy(&chunk)));
+                ids.print_results(client, true, async |id| client.follow(id, true, print).await).await
+            }
+            Self::Watch { ids, .. } => ids.print_results(client, true, async |id| watch(client, id).await).await,
             Self::List(filters) => filters.list(global, client).await,
             Self::Cancel(ids) => ids.change(async |id| client.cancel(id).await, show_state).await,
             Self::Delete(ids) => ids.change(async |id| client.delete(id).await, |_| Ok(())).await,

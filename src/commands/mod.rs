@@ -14,6 +14,7 @@ mod orders;
 mod run;
 mod runtime;
 mod status;
+mod streaming;
 mod submit;
 mod up;
 pub mod worker;
@@ -27,9 +28,9 @@ use crate::flags::Global;
 #[derive(Subcommand)]
 pub enum Command {
     /// Run files through a model, and write the results in input order
-    Run(run::Run),
+    Run(Box<run::Run>),
     /// Store jobs for the files, and print their ids
-    Submit(submit::Submit),
+    Submit(Box<submit::Submit>),
     /// List, follow, cancel, retry and delete submitted jobs
     #[command(subcommand)]
     Job(job::Job),

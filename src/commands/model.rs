@@ -166,6 +166,9 @@ fn add_options(rows: &mut Vec<[String; 2]>, label: &str, value: &Value) {
         (Value::Array(values), _) if values.iter().all(Value::is_number) && !values.is_empty() => {
             rows.push([label.to_owned(), value.to_string()])
         }
+        (Value::Array(values), _) if values.iter().all(Value::is_string) && !values.is_empty() => {
+            rows.push([label.to_owned(), Vec::from_iter(values.iter().filter_map(Value::as_str)).join(", ")])
+        }
         (Value::Array(values), _) => values.iter().for_each(|value| add_options(rows, label, value)),
         (Value::String(text), _) => rows.extend((!text.is_empty()).then(|| [label.to_owned(), text.clone()])),
         (Value::Null, _) => {}

@@ -20,6 +20,7 @@ use ortyard_shared::{Code, Failure};
 
 use super::frames;
 use super::model::Described;
+use super::streaming::Streaming;
 use crate::farm::{FarmSettings, Reach, with_farm};
 use crate::files::frames::{FrameFlags, is_folder};
 use crate::files::inputs::InputFiles;
@@ -67,7 +68,7 @@ impl Run {
             self.local || self.local_model == ModelFlags::default(),
             "model options are for --local; give them to `model add`"
         );
-        let (work, signals) = (self.plan()?, Signals::listen(DEFAULT_GRACE)?);
+        let (work, signals) = (self.plan(global)?, Signals::listen(DEFAULT_GRACE)?);
         if !self.local {
             let find = async {
                 let client = global.client().await?;
@@ -115,7 +116,7 @@ impl Run {
     }
 
     /// Fails before anything slow if a file cannot be read or written.
-    fn plan(&mut self) -> anyhow::Result<Work<Destination>> {
+    fn plan(&mut self, global: &Global) -> anyhow::Result<Work<Destination>> {
         if self.frames.apply_to(&self.inputs, self.output.path()) {
             let out = self.output.path().filter(|_| self.makes_pictures());
             let jobs = self.frames.jobs(
@@ -124,7 +125,7 @@ impl Run {
                 self.output.overwrite && out.is_some(),
                 self.job.options().after_job.is_some(),
             )?;
-            return Ok(Work::Paths(jobs, out.is_none().then(|| self.output.open()).transpose()?));
+            return Ok(Work::Paths(jobs, out.is_none().then(|| self.output.open(global.json)).transpose()?));
         }
         self.inputs.resolve()?;
         ensure!(
@@ -132,7 +133,7 @@ impl Run {
             "the output would replace an input; name another file"
         );
         let journal = self.output.file().filter(|_| !self.makes_pictures()).map(Journal::open).transpose()?;
-        Ok(Work::Bytes(journal, self.output.open()?))
+        Ok(Work::Bytes(journal, self.output.open(global.json)?))
     }
 
     async fn carry_out(
@@ -143,7 +144,15 @@ impl Run {
         signals: &Signals,
     ) -> anyhow::Result<()> {
         match work {
-            Work::Bytes(journal, output) => signals.unless_stopped(self.run_all(client, model, output, journal)).await,
+            Work::Bytes(journal, mut output) => {
+                let (inputs, options) = (&self.inputs, self.job.options_pinned_to(model));
+                if output.expect(if inputs.are_whole() { inputs.paths().len() } else { usize::MAX })?
+                    && inputs.are_whole()
+                {
+                    return Streaming { client, model: &model.name, inputs, options, signals }.run(output).await;
+                }
+                signals.unless_stopped(self.run_all(client, model, output, journal)).await
+            }
             Work::Paths(jobs, rows) => {
                 frames::run((client, model, signals), &jobs, self.job.options_pinned_to(model), rows).await
             }

@@ -10,6 +10,7 @@ use ortyard_provision::host::{CudaLibrary, Host, libraries, memory};
 
 use ortyard_provision::install::onnxruntime::{self, LIBRARY_VARIABLE};
 use ortyard_provision::platform::Platform;
+use ortyard_runner::capability::speak::espeak;
 use ortyard_shared::lane::Flavour;
 
 use super::report::{Check, Status};
@@ -27,6 +28,7 @@ pub async fn examine(home: &Home, host: &Host, wish: &Wish) -> (Vec<Check>, Opti
     }
     checks.extend(gpus(host, wish, choice.as_ref().ok()));
     checks.extend(folders(home));
+    checks.push(speech());
     (checks, choice.ok())
 }
 
@@ -145,6 +147,22 @@ fn gpus(host: &Host, wish: &Wish, choice: Option<&Choice>) -> Vec<Check> {
         .into_iter()
         .chain(host.cuda_libraries[&in_question.unwrap_or(Flavour::Cuda13)].iter().map(library))
         .collect()
+}
+
+/// Only voices need it, so a lack is no fault of a machine that has none.
+fn speech() -> Check {
+    let id = "programs.espeak";
+    match espeak::version() {
+        Ok(version) => Check::pass(id, version),
+        Err(_) => Check::skip(
+            id,
+            format!(
+                "{} is missing, so a worker here takes no `speak` jobs; {}",
+                espeak::PROGRAM,
+                espeak::HOW_TO_INSTALL
+            ),
+        ),
+    }
 }
 
 fn folders(home: &Home) -> [Check; 2] {

@@ -20,6 +20,7 @@ const GRAPH: &str = "model.onnx_header";
 const WEIGHTS: &str = "model.external_data";
 const CONFIG: &str = "model.config";
 const TOKENIZER: &str = "model.tokenizer";
+const PROGRAMS: &str = "model.programs";
 
 #[derive(Clone)]
 pub enum Target {
@@ -63,12 +64,18 @@ impl Examined {
         outcome.ok()
     }
 
+    fn check_programs(&mut self, found: anyhow::Result<()>) {
+        self.step(PROGRAMS, found, "install it, or leave this model to other workers", |()| {
+            "none that it needs is missing".to_owned()
+        });
+    }
+
     /// Puts the checks in their order, with those that were not reached skipped.
     fn completed(mut self, why: &str) -> Self {
         let mut take = |id: &str| {
             self.checks.extract_if(.., |check| check.id == id).next().unwrap_or_else(|| Check::skip(id, why))
         };
-        self.checks = [READABLE, GRAPH, WEIGHTS, CONFIG, TOKENIZER].map(&mut take).into();
+        self.checks = [READABLE, GRAPH, WEIGHTS, CONFIG, TOKENIZER, PROGRAMS].map(&mut take).into();
         self
     }
 }
@@ -110,7 +117,8 @@ fn take_steps(examined: &mut Examined, home: &Home, given: &str, wishes: &Wishes
     let (capability, options) = examined.step(CONFIG, options, "do as the message says", |(capability, _)| {
         format!("a model for `{}`", capability.name())
     })?;
-    if others.is_empty() {
+    examined.check_programs(capability.check_programs(&options));
+    if !others.contains_key(capability::TOKENIZER_FILE) {
         examined.checks.push(Check::skip(TOKENIZER, "the model needs none"));
     } else {
         examined.step(TOKENIZER, capability.check_files(&options, &others), again, |()| "it loads".to_owned())?;
@@ -150,6 +158,9 @@ pub async fn examine_stored(home: &Home, client: Option<&Client>, name: &Name) -
     let Some((digest, manifest)) = stored else { return examined.completed("the model cannot be read") };
     let understood = capability::input_check(&manifest).map_err(Into::into);
     examined.step(CONFIG, understood, "upgrade ortyard", |_| format!("a model for `{}`", manifest.capability));
+    if let Ok(capability) = capability::find(&manifest.capability, &manifest.options) {
+        examined.check_programs(capability.check_programs(&manifest.options));
+    }
     (examined.sizes, examined.cached) = (Some(manifest.sizes().collect()), home.models().join(digest.hex()).is_dir());
     examined.completed("it was checked when the model was added, and the file is unchanged")
 }

@@ -7,7 +7,8 @@ use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
 use anyhow::{Context, ensure};
 use clap::Args;
 use ortyard_runner::picture::Format;
-use ortyard_shared::capability::image::{self, Extra, PathInput};
+use ortyard_shared::capability::image::{Extra, PathInput};
+use ortyard_shared::capability::is_absolute;
 use ortyard_shared::sequence::{Frames, Pattern};
 
 use super::inputs::InputFiles;
@@ -48,7 +49,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 fn absolute(path: &Path) -> anyhow::Result<String> {
     let text =
         |path: &Path| path.to_str().map(String::from).with_context(|| format!("{} is not UTF-8", path.display()));
-    if image::is_absolute(&text(path)?) {
+    if is_absolute(&text(path)?) {
         return text(path);
     }
     // The working folder holds no link, so a leading `..` can be taken off it.

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use clap::{Args, ValueEnum};
 use ortyard_runner::capability::FileForm;
-use ortyard_runner::picture;
+use ortyard_runner::{audio, picture};
 use ortyard_shared::capability::embed::TextKind;
 use ortyard_shared::capability::text::LongTexts;
 
 use super::has_extension;
 use super::read::{self, Fields};
+use super::speech::SpeechFlags;
 use crate::flags::keyword;
 
 /// Read a line at a time, these would give an answer for each row of markup.
@@ -20,7 +21,7 @@ const NOT_TEXT: [&str; 14] =
 #[derive(Args, Clone)]
 pub struct InputFiles {
     /// Files or quoted patterns; `-` is stdin. For a model that reads text: .txt, .jsonl, .csv, .tsv or
-    /// .parquet. For another: .json or .safetensors with one job, or .jsonl with one a line; or pictures, with #### or %04d for a range
+    /// .parquet. For another: .json or .safetensors with one job, or .jsonl with one a line; pictures, with #### or %04d for a range; a text to speak; or audio
     #[arg(required = true, value_name = "FILE")]
     pub(super) files: Vec<PathBuf>,
     /// How texts are laid out [default: by each file's extension, or lines]
@@ -38,6 +39,8 @@ pub struct InputFiles {
     /// A text that is longer than the model reads: windows, refuse or truncate [default: windows for embed, or refuse]
     #[arg(long, env = "ORTYARD_JOB_LONG", value_parser = keyword::<LongTexts>)]
     pub(super) long: Option<LongTexts>,
+    #[command(flatten)]
+    pub speech: SpeechFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -81,6 +84,15 @@ impl InputFiles {
         not_pipes.try_for_each(|path| read::open(path).map(drop))
     }
 
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Whether each file is one text or one recording, and not a list of jobs.
+    pub fn are_whole(&self) -> bool {
+        self.files.iter().all(|path| self.format_of(path) != Format::Jsonl)
+    }
+
     pub fn contains(&self, other: &Path) -> bool {
         other
             .canonicalize()
@@ -96,6 +108,10 @@ impl InputFiles {
     }
 
     pub fn check_for(&self, form: FileForm) -> anyhow::Result<()> {
+        self.speech.check_for(form)?;
+        if form.is_text() || form == FileForm::Speech {
+            self.files.iter().filter(|_| self.format.is_none()).try_for_each(|path| check_is_text(path))?;
+        }
         if !form.is_text() {
             let is_plain = self.kind.is_none() && self.long.is_none() && !self.names_fields();
             ensure!(
@@ -111,15 +127,6 @@ impl InputFiles {
         ensure!(form == FileForm::Vectors || self.kind.is_none(), "--kind is for `embed` models");
         ensure!(form == FileForm::Vectors || self.long != Some(LongTexts::Windows), "only `embed` models make windows");
         for path in &self.files {
-            if self.format.is_none() && picture::Format::of_path(path).is_some() {
-                bail!("{} is a picture, and this model reads text", path.display());
-            }
-            if self.format.is_none() && has_extension(unpacked(path), &NOT_TEXT) {
-                bail!(
-                    "{} is not plain text, JSON Lines, CSV or Parquet; save it as one of those, or give --format",
-                    path.display()
-                );
-            }
             if self.names_fields() && matches!(self.format_of(path), Format::Lines | Format::Files) {
                 bail!(
                     "{} is read as plain text, which has no fields; give --format jsonl, csv or parquet",
@@ -147,6 +154,17 @@ impl InputFiles {
             () => Format::Lines,
         })
     }
+}
+
+fn check_is_text(path: &Path) -> anyhow::Result<()> {
+    let name = path.display();
+    ensure!(picture::Format::of_path(path).is_none(), "{name} is a picture, and this model reads text");
+    ensure!(audio::media_type(path).is_none(), "{name} is audio, and this model reads text");
+    ensure!(
+        !has_extension(unpacked(path), &NOT_TEXT),
+        "{name} is not plain text, JSON Lines, CSV or Parquet; save it as one of those, or give --format"
+    );
+    Ok(())
 }
 
 /// In alphabetical order. As in a shell, `*` leaves out hidden files, such as those of an unfinished output.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
-use flate2::read::MultiGzDecoder;
+
 use futures_util::{Stream, stream};
 use ortyard_runner::capability::FileForm;
 use ortyard_runner::picture;
@@ -124,8 +124,11 @@ impl Reader {
         let mut batch = Batch::default();
         for path in &self.inputs.files {
             let file: Arc<str> = path.to_string_lossy().into();
-            let read =
-                if !form.is_text() { self.read_bodies(path, &file) } else { self.read_texts(path, &file, &mut batch) };
+            let read = if !form.is_text() {
+                self.read_bodies(path, &file, form)
+            } else {
+                self.read_texts(path, &file, &mut batch)
+            };
             read.with_context(|| format!("cannot read {file}"))?;
         }
         if !batch.records.is_empty() {
@@ -136,8 +139,7 @@ impl Reader {
     }
 
     fn open(&self, path: &Path) -> anyhow::Result<Box<dyn Read + '_>> {
-        let bytes = Counted(read::open(path)?, &self.position);
-        Ok(if has_extension(path, &["gz"]) { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) })
+        Ok(read::unpacked(path, Counted(read::open(path)?, &self.position)))
     }
 
     fn read_texts(&self, path: &Path, file: &Arc<str>, batch: &mut Batch) -> anyhow::Result<()> {
@@ -178,24 +180,34 @@ impl Reader {
         Ok(())
     }
 
-    fn read_bodies(&self, path: &Path, file: &Arc<str>) -> anyhow::Result<()> {
+    fn read_bodies(&self, path: &Path, file: &Arc<str>, form: FileForm) -> anyhow::Result<()> {
         let send = |line, body: Result<Vec<u8>, Failure>, content_type: Option<&str>| {
-            let record =
-                Record { id: None, file: file.clone(), line, text: None, problem: body.as_ref().err().cloned() };
+            let record = Record { line, problem: body.as_ref().err().cloned(), ..Record::of_file(file.clone()) };
             let (bytes, content_type) = (Bytes::from(body.unwrap_or_default()), content_type.map(String::from));
             self.send(vec![record], bytes.len(), JobInput::Body { bytes, content_type }, false)
         };
+        let audio =
+            (form == FileForm::Transcripts).then(|| self.inputs.speech.content_type(super::inputs::unpacked(path)));
         if self.inputs.format_of(path) == Format::Jsonl {
             return lines::lines(self.open(path)?, MAX_BLOB_BYTES).try_for_each(|line| {
                 let Row { line, text, .. } = line?.into();
-                send(line, text.map(String::into_bytes), None)
+                send(line, text.map(String::into_bytes), audio.as_deref())
             });
+        }
+        if form == FileForm::Speech {
+            return self
+                .inputs
+                .speech
+                .bodies(self.open(path)?, true)?
+                .into_iter()
+                .try_for_each(|body| send(None, Ok(body), None));
         }
         let (name, mut body) = (super::inputs::unpacked(path), Vec::new());
         let binary =
             picture::Format::of_path(name)
                 .map(picture::Format::media_type)
                 .or(has_extension(name, &["safetensors"]).then_some(SAFETENSORS));
+        let binary = audio.as_deref().or(binary);
         let bytes = if binary.is_some() { self.open(path)? } else { Box::new(read::decoded(self.open(path)?)) };
         bytes.take(MAX_BLOB_BYTES as u64 + 1).read_to_end(&mut body)?;
         send(None, check_size("file", body.len() as u64).map(|()| body), binary)

@@ -6,6 +6,7 @@ pub mod jobs;
 pub mod journal;
 pub mod progress;
 pub mod read;
+pub mod speech;
 pub mod write;
 
 use std::path::Path;
@@ -31,6 +32,12 @@ pub struct Record {
     /// Why it could not be read. It is then not in its job's body.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<Failure>,
+}
+
+impl Record {
+    pub fn of_file(file: Arc<str>) -> Self {
+        Self { id: None, file, line: None, text: None, problem: None }
+    }
 }
 
 pub fn has_extension(path: &Path, wanted: &[&str]) -> bool {

@@ -12,7 +12,7 @@ use ortyard_coordinator::{CacheSettings, HttpSettings, Retention, RoomSettings};
 use ortyard_provision::choice::Wish;
 use ortyard_shared::Name;
 use ortyard_shared::cache::CacheBackend;
-use ortyard_shared::capability::image::is_absolute;
+use ortyard_shared::capability::is_absolute;
 use ortyard_shared::frames::PathRules;
 use ortyard_shared::limits::*;
 use ortyard_shared::options::Span;

@@ -16,6 +16,7 @@ mod puller;
 mod reports;
 mod runner;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -56,6 +57,7 @@ struct State {
     reports: reports::Reports,
     /// Bytes of inputs read from the object store, which their small messages do not show.
     blob_room: Semaphore,
+    spool: PathBuf,
     /// Held by the job that runs although it may be what kills workers.
     suspects: tokio::sync::Mutex<()>,
     jobs_done: AtomicU64,
@@ -88,7 +90,8 @@ impl Worker {
         farm.round_trip().await?;
         let WorkerSettings { home, device, slots, pool, models } = settings;
         let slots = slots.unwrap_or_else(|| device::default_slots(device.card.as_ref()));
-        let host = host_name();
+        let (host, spool) = (host_name(), home.spool());
+        execute::remove_abandoned(&spool);
         let (reports, to_send) = reports::Reports::new();
         let state = Arc::new(State {
             id: Name::unique(&host),
@@ -102,6 +105,7 @@ impl Worker {
             suspects: Default::default(),
             reports,
             blob_room: Semaphore::new(MAX_BLOB_BYTES),
+            spool,
             jobs_done: AtomicU64::new(0),
             rate: adverts::Rate::default(),
             deliveries: TaskTracker::new(),

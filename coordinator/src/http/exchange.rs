@@ -87,6 +87,7 @@ impl FromRequest<Arc<State>> for Asked {
         let is_habit = |(name, value): &(&str, &str)| {
             matches!(*name, "accept" | "content-type")
                 && ["json", "*/*", "urlencoded", "text/"].iter().any(|word| value.contains(word))
+                && !(*name == "accept" && matches!(*value, "text/plain" | "text/vtt"))
         };
         let options = Options::from_pairs(pairs.filter(|pair| !is_habit(pair)))?;
         let stated = headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());

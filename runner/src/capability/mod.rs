@@ -4,17 +4,22 @@ pub mod embed;
 pub mod image;
 mod preprocessor;
 mod scoring;
+pub mod speak;
 mod tensor;
 mod text;
+mod transcribe;
 
 use std::marker::PhantomData;
 
 use ortyard_shared::capability::{Input, InputCheck};
 use ortyard_shared::frames::{LoadOrder, Ready};
 use ortyard_shared::manifest::{GRAPH_FILE, Manifest};
-use ortyard_shared::{Failure, Name};
+use ortyard_shared::model_source::ModelSource;
+use ortyard_shared::{Code, Failure, Name};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+pub use text::TOKENIZER_FILE;
 
 use crate::describe::{Candidate, Paths};
 use crate::device::library_version;
@@ -24,6 +29,8 @@ use crate::session::Session;
 
 /// In the order of detection. The last takes any model.
 const ALL: &[&dyn AnyCapability] = &[
+    &Registered::<speak::Voice>(PhantomData),
+    &Registered::<transcribe::Transcriber>(PhantomData),
     &Registered::<embed::Embedder>(PhantomData),
     &Registered::<scoring::rerank::Reranker>(PhantomData),
     &Registered::<scoring::pictures::PictureClassifier>(PhantomData),
@@ -43,6 +50,10 @@ pub enum FileForm {
     Bodies,
     /// As for bodies, and the output is a picture.
     Pictures,
+    /// A file is a text, and the output is audio.
+    Speech,
+    /// A file is audio, and the output is timed text.
+    Transcripts,
 }
 
 impl FileForm {
@@ -56,6 +67,8 @@ trait Capability: Model {
     const FILE_FORM: FileForm;
     /// Whether a job is cut into pieces that each run for a moment only.
     const DIVISIBLE: bool = false;
+    /// Whether its input may come in pieces while the job runs.
+    const TAKES_LIVE: bool = false;
     /// Stored in the manifest, and so part of the model's digest.
     type Options: Serialize + DeserializeOwned + Send + Sync + 'static;
 
@@ -64,11 +77,20 @@ trait Capability: Model {
         true
     }
 
+    /// The graph to start from, among several of a source that has none named `model.onnx`.
+    fn usual_graph(_source: &dyn ModelSource, _graphs: &[String]) -> anyhow::Result<Option<String>> {
+        Ok(None)
+    }
+
     fn recognises(candidate: &Candidate<'_>) -> anyhow::Result<bool>;
     /// Works out the options, and adds to `paths` what the model needs besides its graph.
     fn describe(candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<Self::Options>;
     /// Fails if the files that `describe` added cannot be used.
     fn check_files(_options: &Self::Options, _paths: &Paths) -> Result<(), Failure> {
+        Ok(())
+    }
+    /// Fails if this machine lacks a program that the model needs.
+    fn check_programs(_options: &Self::Options) -> Result<(), Failure> {
         Ok(())
     }
     /// Refuses a bad input at admission, without the model.
@@ -90,9 +112,11 @@ pub trait AnyCapability {
     fn file_form(&self) -> FileForm;
     fn reads_files(&self) -> bool;
     fn owns(&self, options: &serde_json::Value) -> bool;
+    fn usual_graph(&self, source: &dyn ModelSource, graphs: &[String]) -> anyhow::Result<Option<String>>;
     fn recognises(&self, candidate: &Candidate<'_>) -> anyhow::Result<bool>;
     fn describe(&self, candidate: &Candidate<'_>, paths: &mut Paths) -> anyhow::Result<serde_json::Value>;
     fn check_files(&self, options: &serde_json::Value, paths: &Paths) -> anyhow::Result<()>;
+    fn check_programs(&self, options: &serde_json::Value) -> anyhow::Result<()>;
     fn input_check(&self, manifest: &Manifest) -> Result<InputCheck, Failure>;
     fn sample(&self, options: &serde_json::Value) -> anyhow::Result<Vec<u8>>;
     fn load(&self, manifest: &Manifest, order: &LoadOrder) -> Result<Loaded, Failure>;
@@ -117,6 +141,10 @@ impl<C: Capability> AnyCapability for Registered<C> {
         C::owns(options)
     }
 
+    fn usual_graph(&self, source: &dyn ModelSource, graphs: &[String]) -> anyhow::Result<Option<String>> {
+        C::usual_graph(source, graphs)
+    }
+
     fn recognises(&self, candidate: &Candidate<'_>) -> anyhow::Result<bool> {
         C::recognises(candidate)
     }
@@ -129,9 +157,19 @@ impl<C: Capability> AnyCapability for Registered<C> {
         Ok(C::check_files(&serde::Deserialize::deserialize(options)?, paths)?)
     }
 
+    fn check_programs(&self, options: &serde_json::Value) -> anyhow::Result<()> {
+        Ok(C::check_programs(&serde::Deserialize::deserialize(options)?)?)
+    }
+
     fn input_check(&self, manifest: &Manifest) -> Result<InputCheck, Failure> {
         let options: C::Options = manifest.options()?;
-        Ok(InputCheck { check: Box::new(move |input| C::check(&options, input)), takes_paths: C::READS_FILES })
+        let check = move |input: Input<'_>| match input.is_live && !C::TAKES_LIVE {
+            true => {
+                Err(Failure::invalid(format!("a model for `{}` takes no live input; leave out Ortyard-Live", C::NAME)))
+            }
+            false => C::check(&options, input),
+        };
+        Ok(InputCheck { check: Box::new(check), takes_paths: C::READS_FILES })
     }
 
     fn sample(&self, options: &serde_json::Value) -> anyhow::Result<Vec<u8>> {
@@ -139,6 +177,8 @@ impl<C: Capability> AnyCapability for Registered<C> {
     }
 
     fn load(&self, manifest: &Manifest, order: &LoadOrder) -> Result<Loaded, Failure> {
+        // Another worker may have them.
+        C::check_programs(&manifest.options()?).map_err(|failure| Failure::new(Code::Unavailable, failure.message))?;
         let session = Session::load(order, manifest.allow_tf32)?;
         let (runs_on_cpu, model) = (session.runs_on_cpu, C::load(manifest.options()?, order, session)?);
         let (batches, slots) = (Batches::warm_up(&model, !runs_on_cpu)?, order.slots);
@@ -149,6 +189,7 @@ impl<C: Capability> AnyCapability for Registered<C> {
             runs_on_cpu,
             divisible: C::DIVISIBLE,
             is_random,
+            resumes: C::STREAMS,
         };
         Ok(Loaded { ready, serve: Box::new(move |link| engine::serve(model, batches, slots, C::DIVISIBLE, link)) })
     }
@@ -162,6 +203,10 @@ pub fn find(name: &Name, options: &serde_json::Value) -> Result<&'static dyn Any
             Failure::invalid(format!("this version of ortyard has no capability `{name}`; it has {}", known.join(", ")))
         },
     )
+}
+
+pub(crate) fn usual_graph(source: &dyn ModelSource, graphs: &[String]) -> anyhow::Result<Option<String>> {
+    ALL.iter().find_map(|capability| capability.usual_graph(source, graphs).transpose()).transpose()
 }
 
 /// One that is wished for is taken even if it does not recognise the model, so that it says what it lacks.

@@ -7,6 +7,9 @@ mod model;
 mod pool;
 mod progress;
 mod queue;
+mod source;
+mod split;
+mod streams;
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,14 +17,15 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use ortyard_shared::capability::Input;
+
 use ortyard_shared::clock::Timestamp;
-use ortyard_shared::frames::{Batch, FromRunner, JobEvent, JobOrder, Ticket, ToRunner};
+use ortyard_shared::frames::{Batch, FromRunner, JobEvent, Ticket, ToRunner};
 
 pub use batches::Batches;
 pub use link::Link;
 use link::Outbox;
-pub use model::{Model, Outcome, Part};
+pub use model::{AddPart, Model, Outcome, Part};
+pub use source::Source;
 
 pub use pool::{Budget, Size};
 use progress::Progress;
@@ -36,6 +40,8 @@ struct Engine<M: Model> {
     queue: Mutex<Queue<M>>,
     reported_busy: AtomicUsize,
     work_arrived: Condvar,
+    /// Wakes the readers of streams.
+    piece_taken: Condvar,
 }
 
 /// Ends the process without running ONNX Runtime's destructors under the slots that still use it.
@@ -58,7 +64,15 @@ pub fn serve<M: Model>(
     let interrupts: Vec<Interrupt> =
         (0..slots + usize::from(spare_thread)).map(|_| Interrupt::new()).collect::<Result<_, _>>()?;
     let (queue, reported_busy) = (Mutex::new(Queue::new(&interrupts, slots)), AtomicUsize::new(0));
-    let engine = Arc::new(Engine { model, batches, outbox, queue, reported_busy, work_arrived: Condvar::new() });
+    let engine = Arc::new(Engine {
+        model,
+        batches,
+        outbox,
+        queue,
+        reported_busy,
+        work_arrived: Condvar::new(),
+        piece_taken: Condvar::new(),
+    });
     for (slot, interrupt) in interrupts.into_iter().enumerate() {
         let engine = engine.clone();
         std::thread::Builder::new().name(format!("slot-{slot}")).stack_size(8 << 20).spawn(move || {
@@ -87,6 +101,7 @@ impl<M: Model> Engine<M> {
         for (order, input) in orders {
             match order {
                 ToRunner::Job(job) => queue.add(job, input),
+                ToRunner::Feed(ticket) => queue.feed(ticket, input),
                 ToRunner::Withdraw(ticket) => answers.extend(queue.withdraw(ticket).then(|| dropped(ticket))),
                 ToRunner::Cancel(ticket) => answers.extend(queue.cancel(ticket).then(|| dropped(ticket))),
                 ToRunner::Width(slots) => queue.width = slots,
@@ -97,6 +112,7 @@ impl<M: Model> Engine<M> {
             }
         }
         self.leave(queue);
+        self.wake_readers();
         if !answers.is_empty() {
             answers.iter().for_each(|answer| self.outbox.send(answer, &[]));
             self.outbox.flush();
@@ -104,7 +120,7 @@ impl<M: Model> Engine<M> {
     }
 
     /// The life of a slot.
-    fn work(&self, slot: usize) {
+    fn work(self: &Arc<Self>, slot: usize) {
         let mut queue = self.queue();
         loop {
             queue = self.wait_for_work(queue);
@@ -114,12 +130,13 @@ impl<M: Model> Engine<M> {
                     let batch = self.start_batch(&mut queue);
                     queue.begin_batch(slot, &batch);
                     self.leave(queue);
+                    self.wake_readers();
                     self.outbox.flush();
                     self.run(batch);
                 }
                 // Reading a large input takes long enough to be the start of its job, which could
                 // otherwise be withdrawn each time it had been read.
-                Some((job, input)) if is_large::<M>(input.len()) => {
+                Some((job, input)) if is_large::<M>(job, input.len()) => {
                     self.start(&mut queue, job.ticket);
                     self.leave(queue);
                     self.outbox.flush();
@@ -178,59 +195,25 @@ impl<M: Model> Engine<M> {
         starts
     }
 
-    fn split(&self, jobs: Vec<(JobOrder, Bytes)>, started: Option<Instant>) {
-        let may_finish = |ticket: Ticket| started.is_some() || self.start(&mut self.queue(), ticket);
-        let _span = tracing::debug_span!("split", jobs = jobs.len()).entered();
-        let mut split = Vec::with_capacity(jobs.len());
-        for (order, body) in jobs {
-            let began = Timestamp::now();
-            let input = Input {
-                body: &body,
-                content_type: order.content_type.as_deref(),
-                accept: order.accept.as_deref(),
-                is_repeat: order.is_repeat,
-            };
-            let (request, parts) = match self.model.split(input) {
-                Ok(split) => split,
-                Err(failure) => {
-                    if may_finish(order.ticket) {
-                        progress::finish(
-                            &self.outbox,
-                            order.ticket,
-                            Err(failure),
-                            false,
-                            [Duration::ZERO, began.elapsed()],
-                            ([began, Timestamp::now()], None),
-                        );
-                    }
-                    continue;
-                }
-            };
-            let (mut answers, mut pieces) = (Vec::with_capacity(parts.len()), Vec::with_capacity(parts.len()));
-            for (index, part) in parts.into_iter().enumerate() {
-                answers.push(match part {
-                    Part::Answered(answer) => Some(answer),
-                    Part::ToRun(size, piece) => {
-                        pieces.push((size, index, piece));
-                        None
-                    }
-                });
-            }
-            let job = Arc::new(Progress::new(&self.model, &order, request, answers, [began, Timestamp::now()]));
-            if let Some(started) = started {
-                job.started.get_or_init(|| started);
-            }
-            if !pieces.is_empty() {
-                split.push((order.rank, job, pieces));
-            } else if may_finish(order.ticket) {
-                job.advance(&self.model, &self.outbox, None, Duration::ZERO);
-            }
+    fn advance(&self, job: &Progress<M>, answer: Option<(usize, Outcome<M>, [Timestamp; 2])>, slot_time: Duration) {
+        if job.advance(&self.model, &self.outbox, answer, slot_time) {
+            self.end_stream(job.ticket);
         }
-        let mut queue = self.queue();
-        for (rank, job, pieces) in split {
-            queue.read_files.extend(M::READS_FILES.then(|| Arc::downgrade(&job)));
-            let waiting = |(size, index, piece)| (size, Waiting { job: job.clone(), index, size, piece });
-            queue.pieces.add(rank, pieces.into_iter().map(waiting));
+    }
+
+    /// Stops its reader, and makes room for another.
+    fn end_stream(&self, ticket: Ticket) {
+        if M::STREAMS {
+            let mut queue = self.queue();
+            queue.streams.remove(&ticket);
+            self.leave(queue);
+            self.wake_readers();
+        }
+    }
+
+    fn wake_readers(&self) {
+        if M::STREAMS {
+            self.piece_taken.notify_all();
         }
     }
 
@@ -241,7 +224,9 @@ impl<M: Model> Engine<M> {
             if self.start(queue, job.ticket) {
                 job.started.get_or_init(|| now);
             }
-            job.started.get().is_some() && !queue.cancelled.contains(&job.ticket)
+            let is_wanted =
+                !M::STREAMS || queue.streams.get_mut(&job.ticket).map(|stream| stream.waiting -= 1).is_some();
+            is_wanted && job.started.get().is_some() && !queue.cancelled.contains(&job.ticket)
         });
         batch
     }
@@ -264,7 +249,7 @@ impl<M: Model> Engine<M> {
             Batch { run, pieces: batch.len(), cost, padding: cost - filled, traced_jobs: traced.into_iter().collect() };
         self.outbox.send(&FromRunner::Batch(report), &[]);
         for (Waiting { job, index, .. }, answer) in batch.into_iter().zip(answers) {
-            job.advance(&self.model, &self.outbox, Some((index, answer, run)), share);
+            self.advance(&job, Some((index, answer, run)), share);
         }
     }
 }

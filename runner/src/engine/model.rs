@@ -5,11 +5,15 @@ use ortyard_shared::capability::Input;
 use ortyard_shared::frames::OutputKind;
 
 use super::pool::{Budget, Size};
+use super::source::Source;
 
 /// A job is cut into pieces, pieces of any jobs run together, and their answers make the output.
 pub trait Model: Sized + Send + Sync + 'static {
     /// However small its input, a job may take long to split.
     const READS_FILES: bool = false;
+    /// Its jobs are long, and their parts come from a [`Part::Read`]. A part that fails ends its job, and a job
+    /// that runs again goes on from its [`Input::earlier`] chunks.
+    const STREAMS: bool = false;
 
     /// What the output of a job depends on besides its answers.
     type Request: Send;
@@ -37,13 +41,9 @@ pub trait Model: Sized + Send + Sync + 'static {
         true
     }
 
-    /// For each chunk of a job, how many of its parts must be answered.
-    fn chunk_ends(&self, _request: &Self::Request) -> Vec<usize> {
-        Vec::new()
-    }
-
-    /// The JSON of a chunk, counted from 0. `answers` begin with the job's first part.
-    fn chunk(&self, _request: &Self::Request, _number: usize, _answers: &[Outcome<Self>]) -> Vec<u8> {
+    /// The JSON of the chunks that the last of `answers` completes. `answers` begin with the job's first part, and
+    /// `made` chunks came before.
+    fn chunks(&self, _request: &Self::Request, _made: usize, _answers: &mut [Outcome<Self>]) -> Vec<Vec<u8>> {
         Vec::new()
     }
 
@@ -56,4 +56,10 @@ pub enum Part<M: Model> {
     ToRun(Size, M::Piece),
     /// Needs no run, as a refused text does not.
     Answered(Outcome<M>),
+    /// Makes all further parts. Those before it have to be answered.
+    Read(Reader<M>),
 }
+
+/// It may block, and is to stop when its last argument, which takes the parts, fails.
+pub type Reader<M> = Box<dyn FnOnce(&M, Source, &mut AddPart<'_, M>) -> Result<(), Failure> + Send>;
+pub type AddPart<'a, M> = dyn FnMut(Part<M>) -> Result<(), Failure> + 'a;

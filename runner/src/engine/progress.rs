@@ -1,6 +1,6 @@
 //! Gathers the answers of one job from whichever slots make them, and sends its chunks and output.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use ortyard_shared::Failure;
@@ -15,7 +15,8 @@ pub struct Progress<M: Model> {
     pub ticket: Ticket,
     pub is_traced: bool,
     pub started: OnceLock<Instant>,
-    chunk_ends: Vec<usize>,
+    /// How many chunks are not to be sent, because they are stored already or nobody wants them.
+    unsent_chunks: usize,
     gathered: Mutex<Gathered<M>>,
 }
 
@@ -25,6 +26,8 @@ struct Gathered<M: Model> {
     leading: Vec<Outcome<M>>,
     /// A place for each part, filled until its answer can join `leading`.
     early: Vec<Option<Outcome<M>>>,
+    has_all_parts: bool,
+    is_over: bool,
     chunked: usize,
     slot_time: Duration,
     read: [Timestamp; 2],
@@ -33,10 +36,10 @@ struct Gathered<M: Model> {
 
 impl<M: Model> Progress<M> {
     pub fn new(
-        model: &M,
         order: &JobOrder,
         request: M::Request,
         answers: Vec<Option<Outcome<M>>>,
+        has_all_parts: bool,
         read: [Timestamp; 2],
     ) -> Self {
         let leading = Vec::with_capacity(answers.len());
@@ -44,11 +47,13 @@ impl<M: Model> Progress<M> {
             ticket: order.ticket,
             is_traced: order.is_traced,
             started: OnceLock::new(),
-            chunk_ends: if order.chunks { model.chunk_ends(&request) } else { Vec::new() },
+            unsent_chunks: if order.chunks { order.earlier.len() } else { usize::MAX },
             gathered: Mutex::new(Gathered {
                 request,
                 leading,
                 early: answers,
+                has_all_parts,
+                is_over: false,
                 chunked: 0,
                 slot_time: read[1].since(read[0]),
                 read,
@@ -57,37 +62,69 @@ impl<M: Model> Progress<M> {
         }
     }
 
-    /// Takes the answer for one part, if any, and sends whatever is now whole. Sending under the
-    /// job's lock keeps its chunks in order.
+    fn gathered(&self) -> MutexGuard<'_, Gathered<M>> {
+        self.gathered.lock().expect("a panic ends the runner")
+    }
+
+    /// Returns the part's index.
+    pub fn add_part(&self, answer: Option<Outcome<M>>) -> usize {
+        let early = &mut self.gathered().early;
+        early.push(answer);
+        early.len() - 1
+    }
+
+    /// A `failure` to read on ends the job, after the chunks of the parts before it.
+    pub fn end_of_parts(&self, failure: Option<Failure>) {
+        let mut job = self.gathered();
+        job.early.extend(failure.map(|failure| Some(Err(failure))));
+        job.has_all_parts = true;
+    }
+
+    /// Takes the answer for one part, if any, sends whatever is now whole, and says whether that ended the
+    /// job. Sending under the job's lock keeps its chunks in order.
     pub fn advance(
         &self,
         model: &M,
         outbox: &Outbox,
         answer: Option<(usize, Outcome<M>, [Timestamp; 2])>,
         slot_time: Duration,
-    ) {
-        let job = &mut *self.gathered.lock().expect("a panic ends the runner");
+    ) -> bool {
+        let job = &mut *self.gathered();
+        if job.is_over {
+            return false;
+        }
         job.slot_time += slot_time;
         if let Some((index, answer, [from, to])) = answer {
             job.run = Some(job.run.map_or([from, to], |[first, last]| [first.min(from), last.max(to)]));
             job.early[index] = Some(answer);
         }
+        let mut failure = None;
         while let Some(answer) = job.early.get_mut(job.leading.len()).and_then(Option::take) {
+            if let Some(fault) = answer.as_ref().err().filter(|_| M::STREAMS) {
+                failure = Some(fault.clone());
+                break;
+            }
             job.leading.push(answer);
+            if self.unsent_chunks == usize::MAX {
+                continue;
+            }
+            for chunk in model.chunks(&job.request, job.chunked, &mut job.leading) {
+                job.chunked += 1;
+                if job.chunked > self.unsent_chunks {
+                    outbox.send(&FromRunner::Job(self.ticket, JobEvent::Chunk(job.chunked as u32)), &chunk);
+                }
+            }
         }
-        let (done, parts) = (job.leading.len(), job.early.len());
-        while self.chunk_ends.get(job.chunked).is_some_and(|end| *end <= done) {
-            let chunk = model.chunk(&job.request, job.chunked, &job.leading);
-            job.chunked += 1;
-            outbox.send(&FromRunner::Job(self.ticket, JobEvent::Chunk(job.chunked as u32)), &chunk);
-        }
-        if done == parts {
+        job.is_over = failure.is_some() || (job.has_all_parts && job.leading.len() == job.early.len());
+        if job.is_over {
             let may_be_cached = M::may_be_cached(&job.request)
                 && job.leading.iter().all(|answer| answer.as_ref().is_ok_and(|answer| !M::is_failure(answer)));
-            let output = model.output(&job.request, std::mem::take(&mut job.leading));
+            let answers = std::mem::take(&mut job.leading);
+            let output = failure.map_or_else(|| model.output(&job.request, answers), Err);
             let run_time = self.started.get().map(Instant::elapsed).unwrap_or_default();
             finish(outbox, self.ticket, output, may_be_cached, [run_time, job.slot_time], (job.read, job.run));
         }
+        job.is_over
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a runner's slots share: the waiting work, and what each slot is doing.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
@@ -11,13 +11,14 @@ use ortyard_shared::lane::RANKS;
 use super::model::Model;
 use super::pool::{Pool, Size};
 use super::progress::Progress;
+use super::streams::Stream;
 use crate::interrupt::Interrupt;
 
 /// How much input a slot reads at one go before it looks at the queue again.
 const SPLIT_BYTES: usize = 64 << 10;
 
-pub fn is_large<M: Model>(input_bytes: usize) -> bool {
-    M::READS_FILES || input_bytes > SPLIT_BYTES
+pub fn is_large<M: Model>(job: &JobOrder, input_bytes: usize) -> bool {
+    M::READS_FILES || M::STREAMS || job.file.is_some() || input_bytes > SPLIT_BYTES
 }
 
 pub struct Queue<M: Model> {
@@ -30,6 +31,7 @@ pub struct Queue<M: Model> {
     pub cancelled: HashSet<Ticket>,
     /// The jobs whose files are in memory.
     pub read_files: Vec<Weak<Progress<M>>>,
+    pub streams: HashMap<Ticket, Stream>,
     slots: Vec<Slot>,
     /// How many slots are busy with work of each rank.
     busy: [usize; RANKS],
@@ -61,6 +63,7 @@ impl<M: Model> Queue<M> {
             unstarted: HashSet::new(),
             cancelled: HashSet::new(),
             read_files: Vec::new(),
+            streams: HashMap::new(),
             slots: interrupts.iter().map(slot).collect(),
             busy: [0; RANKS],
             width,
@@ -71,8 +74,15 @@ impl<M: Model> Queue<M> {
         self.unread.is_empty() && self.pieces.is_empty()
     }
 
+    /// Of the first job that may be read. Streams are let in only as there are slots for them.
+    fn unread_rank(&self) -> Option<u8> {
+        let has_room =
+            |rank: &u8| !M::STREAMS || self.streams.values().filter(|stream| stream.rank <= *rank).count() < self.width;
+        self.unread.first_key_value().map(|((rank, _), _)| *rank).filter(has_room)
+    }
+
     fn best_rank(&self) -> Option<u8> {
-        self.unread.first_key_value().map(|((rank, _), _)| *rank).into_iter().chain(self.pieces.best_rank()).min()
+        self.unread_rank().into_iter().chain(self.pieces.best_rank()).min()
     }
 
     pub fn busy_slots(&self) -> usize {
@@ -102,6 +112,13 @@ impl<M: Model> Queue<M> {
         self.unread.insert((job.rank, job.ticket), (job, input));
     }
 
+    pub fn feed(&self, ticket: Ticket, piece: Bytes) {
+        if let Some(feed) = self.streams.get(&ticket).and_then(|stream| stream.feed.as_ref()) {
+            // Its reader may have come to the end of a file, and want no more.
+            let _ = feed.send(piece);
+        }
+    }
+
     /// False if the job has started.
     pub fn withdraw(&mut self, ticket: Ticket) -> bool {
         for rank in 0..RANKS as u8 {
@@ -116,6 +133,7 @@ impl<M: Model> Queue<M> {
             return true;
         }
         self.cancelled.insert(ticket);
+        self.streams.remove(&ticket);
         let mut is_dropped = true;
         for slot in &mut self.slots {
             if slot.batch.contains(&ticket) && slot.batch.iter().all(|mate| self.cancelled.contains(mate)) {
@@ -143,19 +161,24 @@ impl<M: Model> Queue<M> {
         let (mut jobs, mut bytes, mut worst) = (Vec::new(), 0, self.pieces.best_rank().unwrap_or(u8::MAX));
         // After many quick jobs a worker may send many large frames, which must not all be in memory.
         self.read_files.retain(|job| job.strong_count() > 0);
-        if self.read_files.len() >= self.width
-            && self.unread.first_key_value().is_some_and(|((rank, _), _)| *rank == worst)
-        {
+        if self.unread_rank().is_none_or(|rank| self.read_files.len() >= self.width && rank == worst) {
             return jobs;
         }
         while let Some(next) = self.unread.first_entry() {
             let (job, input) = next.get();
             bytes += input.len();
-            if job.rank > worst || (is_large::<M>(bytes) && !jobs.is_empty()) {
+            let is_large = is_large::<M>(job, bytes);
+            if job.rank > worst || (is_large && !jobs.is_empty()) {
                 break;
             }
             worst = job.rank;
+            if M::STREAMS {
+                self.streams.insert(job.ticket, Stream { rank: job.rank, waiting: 0, feed: None });
+            }
             jobs.push(next.remove());
+            if is_large {
+                break;
+            }
         }
         jobs
     }

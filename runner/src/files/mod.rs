@@ -103,6 +103,11 @@ impl Place {
         }
     }
 
+    pub fn open(&self) -> Result<std::fs::File, Failure> {
+        self.size()?;
+        self.root.open(&self.within).map(cap_std::fs::File::into_std).map_err(|error| self.fault("read", error))
+    }
+
     pub fn read(&self) -> Result<Bytes, Failure> {
         let size = self.size()?.unwrap_or(0);
         if size > MAX_PICTURE_BYTES {
@@ -112,10 +117,7 @@ impl Place {
             ));
         }
         let mut bytes = Vec::with_capacity(size as usize);
-        let read = self
-            .root
-            .open(&self.within)
-            .and_then(|file| file.into_std().take(MAX_PICTURE_BYTES).read_to_end(&mut bytes));
+        let read = self.open()?.take(MAX_PICTURE_BYTES).read_to_end(&mut bytes);
         read.map(|_| bytes.into()).map_err(|error| self.fault("read", error))
     }
 

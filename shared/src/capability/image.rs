@@ -6,11 +6,9 @@ use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 
-use super::Input;
-use crate::failure::quoted;
-use crate::limits::MAX_PATH_BYTES;
+use super::{Input, check_path};
+use crate::Failure;
 use crate::sequence::{Frames, Pattern};
-use crate::{Code, Failure};
 
 /// A job on files that the workers can reach.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -64,11 +62,6 @@ pub struct WrittenFile {
     pub skipped: bool,
 }
 
-/// On any platform: a worker may map another's paths to its own.
-pub fn is_absolute(path: &str) -> bool {
-    matches!(path.as_bytes(), [b'/', ..] | [b'\\', b'\\', ..] | [b'a'..=b'z' | b'A'..=b'Z', b':', b'/' | b'\\', ..])
-}
-
 impl PathInput {
     /// `None` if the body is not JSON, and so may be a picture.
     pub fn parse(input: Input<'_>) -> Result<Option<Self>, Failure> {
@@ -76,17 +69,7 @@ impl PathInput {
             return Ok(None);
         }
         let parsed: Self = input.parse_json(r#"{"path": "…"} or the bytes of a picture"#)?;
-        for path in parsed.inputs().chain(&parsed.out) {
-            if path.len() > MAX_PATH_BYTES {
-                return Err(Failure::new(
-                    Code::TooLarge,
-                    format!("a path is over the limit of {MAX_PATH_BYTES} bytes"),
-                ));
-            }
-            if !is_absolute(path) || path.contains('\0') {
-                return Err(Failure::invalid(format!("{} is not an absolute path, which workers need", quoted(path))));
-            }
-        }
+        parsed.inputs().chain(&parsed.out).try_for_each(|path| check_path(path))?;
         let is_numbered = |path: &String| Pattern::in_path(path).is_some();
         let has_frames = parsed.is_range() || parsed.frame.is_some();
         let problem = match () {

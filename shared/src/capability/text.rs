@@ -68,8 +68,7 @@ pub struct Items<'a> {
     pub echo: Option<&'a RawValue>,
 }
 
-/// The chunks that the job with this output would have streamed, for one that did not run.
-pub fn chunks_of(output: &[u8]) -> Vec<Vec<u8>> {
+pub(super) fn chunks_of(output: &[u8]) -> Vec<Vec<u8>> {
     let items = serde_json::from_slice(output).map(|output: Items| output.items).unwrap_or_default();
     let chunk = |(items, offset): (&[&RawValue], usize)| {
         serde_json::to_vec(&Chunk { offset, items: items.to_vec() }).expect("chunks are plain data")

@@ -1,6 +1,7 @@
 //! The Rust client. It speaks the same wire protocol as any other, and adds what a careful
 //! caller would: large bodies go through the object store, and lost requests are sent again.
 
+mod live;
 mod objects;
 mod retries;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 use async_nats::{Message, Request, RequestErrorKind, StatusCode, Subject};
 use bytes::Bytes;
 use futures_util::StreamExt;
+pub use objects::Body;
 use retries::{Retries, patiently};
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
@@ -22,10 +24,11 @@ use crate::connection::{ConnectSettings, Connection};
 use crate::failure::quoted;
 use crate::limits::{MAX_LOAD_TIME, MAX_MANAGEMENT_WAIT};
 use crate::listing::{JobPage, JobQuery};
+use crate::live::Opened;
 use crate::manifest::{ModelInfo, ModelList};
 use crate::model_store::unknown_model;
 use crate::operator::{Inspection, Order};
-use crate::options::{HEARTBEAT_HEADER, Options, SEQ_HEADER, Span, Switch};
+use crate::options::{HEARTBEAT_HEADER, LIVE_HEADER, Options, SEQ_HEADER, Span, Switch};
 use crate::result::{JobResult, State, StoredInput};
 use crate::status::Status;
 use crate::{Code, Failure, JobId, Name};
@@ -49,6 +52,21 @@ pub struct Finished {
     pub result: JobResult,
     /// JSON, unless the request's `accept` asked for another format. Empty if the job failed.
     pub output: Bytes,
+}
+
+/// What comes before a result.
+enum Reply {
+    /// A live session takes its pieces on this subject.
+    Opened(String),
+    Chunk(Bytes),
+}
+
+fn only_chunks(mut on_chunk: impl FnMut(Bytes)) -> impl FnMut(Reply) {
+    move |reply| {
+        if let Reply::Chunk(chunk) = reply {
+            on_chunk(chunk)
+        }
+    }
 }
 
 fn no_coordinator() -> Failure {
@@ -87,15 +105,15 @@ impl Client {
     pub async fn run_streaming(
         &self,
         model: &Name,
-        input: Bytes,
+        input: impl Into<Body>,
         options: &Options,
-        mut on_chunk: impl FnMut(Bytes),
+        on_chunk: impl FnMut(Bytes),
     ) -> Result<Finished, Failure> {
         let mut options = Options { heartbeat: Some(Switch::On), ..traced(options) };
-        let (body, uploaded) = self.place_input(input, &mut options).await?;
-        let mut retries = Retries::default();
+        let (body, uploaded) = self.place_input(input.into(), &mut options).await?;
+        let (mut retries, mut on_reply) = (Retries::default(), only_chunks(on_chunk));
         let outcome = loop {
-            let result = self.converse(format!("run.{model}"), body.clone(), &mut options, &mut on_chunk).await;
+            let result = self.converse(format!("run.{model}"), body.clone(), &mut options, &mut on_reply).await;
             match result
                 .and_then(|result| result.error.clone().filter(|failure| failure.retryable).map_or(Ok(result), Err))
             {
@@ -103,16 +121,19 @@ impl Client {
                 outcome => break outcome,
             }
         };
-        let finished = match outcome {
-            Ok(result) => self.fetch_output(result).await,
-            Err(failure) => Err(failure),
-        };
-        // Nobody else will read the objects of a `run`.
-        let output = finished.as_ref().ok().and_then(|finished| finished.result.output_ref.as_ref());
-        for name in uploaded.iter().chain(output.map(|blob| &blob.name)) {
-            self.remove_object(name).await;
+        if let Some(name) = uploaded {
+            self.remove_object(&name).await;
         }
-        finished
+        self.take_output(outcome?).await
+    }
+
+    /// Nobody else will read the objects of a `run`.
+    async fn take_output(&self, result: JobResult) -> Result<Finished, Failure> {
+        let finished = self.fetch_output(result).await?;
+        if let Some(blob) = &finished.result.output_ref {
+            self.remove_object(&blob.name).await;
+        }
+        Ok(finished)
     }
 
     /// Sends a request that has several replies, and returns the last. `options` keeps count of the chunks.
@@ -121,8 +142,9 @@ impl Client {
         rest: String,
         body: Bytes,
         options: &mut Options,
-        on_chunk: &mut impl FnMut(Bytes),
+        on_reply: &mut impl FnMut(Reply),
     ) -> Result<JobResult, Failure> {
+        let is_stored = rest.starts_with("job.");
         let (nats, subject) = (&self.farm.nats, self.farm.names.request(rest));
         let converse = async {
             let inbox = nats.new_inbox();
@@ -140,8 +162,10 @@ impl Client {
                     if seq != options.after.unwrap_or(0).checked_add(1) {
                         return Err(Failure::unavailable("follow the job", "a chunk was lost on the way"));
                     }
+                    on_reply(Reply::Chunk(self.whole_chunk(reply.payload, is_stored).await?));
                     options.after = seq;
-                    on_chunk(reply.payload);
+                } else if header(LIVE_HEADER).is_some() {
+                    on_reply(Reply::Opened(parsed::<Opened>(&reply.payload)?.subject));
                 } else if header(HEARTBEAT_HEADER).is_none() {
                     return accepted(&reply.payload);
                 }
@@ -152,13 +176,14 @@ impl Client {
 
     /// Gives `on_chunk` each chunk of a submitted job once, in order. Unless it `waits` for the result, it
     /// returns after the chunks that there are.
-    pub async fn follow(&self, id: &JobId, waits: bool, mut on_chunk: impl FnMut(Bytes)) -> Result<JobResult, Failure> {
+    pub async fn follow(&self, id: &JobId, waits: bool, on_chunk: impl FnMut(Bytes)) -> Result<JobResult, Failure> {
+        let mut on_reply = only_chunks(on_chunk);
         let (on, wait) = (Some(Switch::On), Some(Span(if waits { FOLLOW_STEP } else { Duration::ZERO })));
         let (mut options, mut retries) =
             (Options { stream: on, heartbeat: on, wait, ..Options::default() }, Retries::default());
         loop {
             let before = options.after;
-            let reply = self.converse(format!("job.wait.{id}"), Bytes::new(), &mut options, &mut on_chunk).await;
+            let reply = self.converse(format!("job.wait.{id}"), Bytes::new(), &mut options, &mut on_reply).await;
             if reply.is_ok() || options.after != before {
                 retries = Retries::default();
             }
@@ -192,7 +217,7 @@ impl Client {
     pub async fn submit(&self, model: &Name, input: Bytes, options: &Options) -> Result<JobResult, Failure> {
         let mut options = traced(options);
         let id = options.id.get_or_insert_with(JobId::generate).clone();
-        let (body, uploaded) = self.place_input(input, &mut options).await?;
+        let (body, uploaded) = self.place_input(input.into(), &mut options).await?;
         let receipt = self.request_patiently(&format!("submit.{model}"), body, &options).await;
         // An earlier try may have been stored, although the last was refused.
         if let Some(name) = uploaded.filter(|_| receipt.is_err())

@@ -1,6 +1,9 @@
 //! Inputs and outputs that do not fit a message.
 
+use std::path::PathBuf;
+
 use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::{Client, SILENCE, parsed, patiently};
 use crate::Failure;
@@ -8,30 +11,72 @@ use crate::blobs::{BlobRef, check_size};
 use crate::caller::json;
 use crate::limits::MIB;
 use crate::options::Options;
+use crate::result::LargeChunk;
 use crate::transfer::{Object, Transfer, Upload};
+
+/// A job's input.
+pub enum Body {
+    Bytes(Bytes),
+    /// It is never in memory whole, unless it fits a message.
+    File(PathBuf),
+}
+
+impl From<Bytes> for Body {
+    fn from(bytes: Bytes) -> Self {
+        Self::Bytes(bytes)
+    }
+}
+
+fn unreadable(error: std::io::Error) -> Failure {
+    Failure::invalid(format!("cannot read the input: {error}"))
+}
 
 impl Client {
     /// Returns the body to send, and the name of the object that holds the input if it needed one.
     pub(super) async fn place_input(
         &self,
-        input: Bytes,
+        input: Body,
         options: &mut Options,
     ) -> Result<(Bytes, Option<String>), Failure> {
-        if input.len() <= self.farm.inline_limit() {
-            return Ok((input, None));
-        }
-        check_size("input", input.len() as u64)?;
-        options.input = Some(Box::pin(patiently(|| self.upload(&input))).await?.name);
+        let most = self.farm.inline_limit() as u64;
+        let blob = match input {
+            Body::Bytes(bytes) if bytes.len() as u64 <= most => return Ok((bytes, None)),
+            Body::Bytes(bytes) => Box::pin(patiently(|| self.upload(&bytes[..], bytes.len() as u64))).await?,
+            Body::File(path) => {
+                let size = tokio::fs::metadata(&path).await.map_err(unreadable)?.len();
+                if size <= most {
+                    return Ok((tokio::fs::read(path).await.map_err(unreadable)?.into(), None));
+                }
+                let upload =
+                    || async { self.upload(tokio::fs::File::open(&path).await.map_err(unreadable)?, size).await };
+                Box::pin(patiently(upload)).await?
+            }
+        };
+        options.input = Some(blob.name);
         Ok((Bytes::new(), options.input.clone()))
     }
 
-    async fn upload(&self, input: &Bytes) -> Result<BlobRef, Failure> {
-        let transfer = self.begin("blob.put", json(&Upload { size: input.len() as u64 })).await?;
+    async fn upload(&self, mut input: impl AsyncRead + Unpin, size: u64) -> Result<BlobRef, Failure> {
+        check_size("input", size)?;
+        let (transfer, most) =
+            (self.begin("blob.put", json(&Upload { size })).await?, MIB.min(self.farm.inline_limit()));
         let mut reply = Bytes::new();
-        for piece in input.chunks(MIB.min(self.farm.inline_limit())) {
-            reply = self.exchange(&transfer, input.slice_ref(piece)).await?;
+        for sent in (0..size as usize).step_by(most) {
+            let mut piece = vec![0; most.min(size as usize - sent)];
+            input.read_exact(&mut piece).await.map_err(unreadable)?;
+            reply = self.exchange(&transfer, piece.into()).await?;
         }
         parsed(&reply)
+    }
+
+    /// Fetches a chunk that was too large for a message. Only a stored job's is read again.
+    pub(super) async fn whole_chunk(&self, chunk: Bytes, is_stored: bool) -> Result<Bytes, Failure> {
+        let Some(blob) = LargeChunk::object_in(&chunk) else { return Ok(chunk) };
+        let whole = self.download(&blob).await?;
+        if !is_stored {
+            self.remove_object(&blob.name).await;
+        }
+        Ok(whole)
     }
 
     pub async fn download(&self, blob: &BlobRef) -> Result<Bytes, Failure> {

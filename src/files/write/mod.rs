@@ -5,20 +5,24 @@ mod npy;
 mod parquet;
 pub mod staged;
 mod tally;
+mod transcript;
+mod wav;
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
 use ortyard_runner::capability::FileForm;
-use ortyard_runner::picture;
+use ortyard_runner::{audio, picture};
 use ortyard_shared::Failure;
 use ortyard_shared::capability::embed::{Floats, Window};
 use ortyard_shared::capability::scoring::Label;
+use ortyard_shared::capability::speak::WAV;
 use ortyard_shared::capability::tensor::SAFETENSORS;
 use ortyard_shared::capability::text::Items;
+use ortyard_shared::capability::transcribe::TranscriptFormat;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use staged::Staged;
@@ -32,12 +36,15 @@ type Sink = BufWriter<Box<dyn Write + Send>>;
 
 #[derive(Args)]
 pub struct OutputFlags {
-    /// .jsonl, .parquet, .npy for embed, .safetensors for one tensor job, or for pictures a file, a folder or a name with #### [default: JSON Lines on stdout]
+    /// .jsonl, .parquet, .npy for embed, .safetensors for one tensor job, .wav for speak, .txt, .srt, .vtt or .json for transcribe, or for pictures a file, a folder or a name with #### [default: stdout]
     #[arg(short, long, value_name = "FILE")]
     out: Option<PathBuf>,
     /// Replace the output file if it exists
     #[arg(long)]
     pub overwrite: bool,
+    /// transcribe: text, srt, vtt or json [default: by the output's name, or text]
+    #[arg(long, value_name = "FORMAT")]
+    to: Option<TranscriptFormat>,
 }
 
 /// What a text was given.
@@ -69,11 +76,16 @@ enum Writer {
     Parquet(Box<parquet::Table>),
     /// The output of one job, as it came.
     Binary(Sink),
+    Wav(wav::Wav),
+    Cues(transcript::Cues),
 }
 
 /// Opened before any work, so that a name that cannot be written is told of at once.
 pub struct Destination {
     path: Option<PathBuf>,
+    to: Option<TranscriptFormat>,
+    /// `--json` was given.
+    wants_rows: bool,
     sink: Sink,
     staged: Vec<Staged>,
 }
@@ -121,7 +133,7 @@ impl OutputFlags {
             .or(has_extension(path, &["safetensors"]).then_some(SAFETENSORS))
     }
 
-    pub fn open(&self) -> anyhow::Result<Destination> {
+    pub fn open(&self, wants_rows: bool) -> anyhow::Result<Destination> {
         let path = self.path();
         if let Some(path) = path.filter(|path| has_extension(path, &NOT_WRITTEN)) {
             bail!("cannot write {} in that format; name it .jsonl, .parquet or .npy", path.display());
@@ -135,16 +147,28 @@ impl OutputFlags {
             ),
             _ => sink(io::stdout()),
         };
-        Ok(Destination { path: path.map(PathBuf::from), sink, staged })
+        Ok(Destination { path: path.map(PathBuf::from), to: self.to, wants_rows, sink, staged })
     }
 }
 
 impl Destination {
     pub fn of(self, form: FileForm) -> anyhow::Result<Output> {
-        let Self { path, sink, staged } = self;
+        let Self { path, to, wants_rows, sink, staged } = self;
+        ensure!(to.is_none() || form == FileForm::Transcripts, "--to is for `transcribe` models");
         let is = |extensions: &[&str]| path.as_ref().is_some_and(|path| has_extension(path, extensions));
         let is_picture = path.as_ref().is_some_and(|path| picture::Format::of_path(path).is_some());
+        let is_audio = path.as_deref().and_then(audio::media_type).is_some();
+        let named = path.as_ref().and_then(|path| path.extension()?.to_str()?.parse().ok());
+        let wants_rows = is(&["jsonl", "ndjson"]) || (wants_rows && path.is_none());
         let writer = match (form, &staged[..]) {
+            (FileForm::Speech, [file]) if path.as_deref().and_then(audio::media_type) == Some(WAV) => {
+                Writer::Wav(wav::Wav::new(sink, Some(file.file.try_clone()?)))
+            }
+            (FileForm::Speech, []) if path.is_some() || !io::stdout().is_terminal() => {
+                Writer::Wav(wav::Wav::new(sink, None))
+            }
+            (FileForm::Speech, _) => bail!("this model makes audio; give -o a .wav file, or pipe it to a player"),
+            _ if is_audio => bail!("this model makes no audio; name the output .jsonl"),
             (FileForm::Pictures, _) if is_picture => Writer::Binary(sink),
             (FileForm::Pictures, _) => {
                 bail!("this model makes a picture; give -o a file in {}, or a folder", picture::FORMATS)
@@ -162,6 +186,9 @@ impl Destination {
             _ if is(&["npy", "parquet", "pq", "safetensors"]) => {
                 bail!("this model's results cannot be written in that format; name the output .jsonl")
             }
+            (FileForm::Transcripts, _) if to.is_some() || !wants_rows => {
+                Writer::Cues(transcript::Cues::new(sink, to.or(named).unwrap_or(TranscriptFormat::Text))?)
+            }
             _ => Writer::Jsonl(sink),
         };
         Ok(Output { writer, form, staged, tally: Tally::default() })
@@ -169,6 +196,26 @@ impl Destination {
 }
 
 impl Output {
+    /// Says how many inputs there are, and returns whether their chunks can be written as they come.
+    pub fn expect(&mut self, inputs: usize) -> anyhow::Result<bool> {
+        Ok(match &mut self.writer {
+            Writer::Cues(cues) if inputs > 1 => {
+                cues.check_takes_several()?;
+                cues.has_titles = true;
+                false
+            }
+            writer => matches!(writer, Writer::Cues(_) | Writer::Wav(_)),
+        })
+    }
+
+    pub fn write_chunk(&mut self, chunk: &[u8]) -> anyhow::Result<()> {
+        match &mut self.writer {
+            Writer::Wav(wav) => wav.write_chunk(chunk),
+            Writer::Cues(cues) => cues.write_chunk(chunk),
+            _ => Ok(()),
+        }
+    }
+
     /// Writes the rows of one job.
     pub fn write(&mut self, records: &[Record], output: Result<&[u8], &Failure>) -> anyhow::Result<()> {
         if !self.form.is_text() {
@@ -191,7 +238,8 @@ impl Output {
             match &mut self.writer {
                 Writer::Npy(matrix) => matrix.write(row)?,
                 Writer::Parquet(table) => table.write(row)?,
-                Writer::Jsonl(sink) | Writer::Binary(sink) => jsonl::write(sink, &row)?,
+                Writer::Jsonl(sink) => jsonl::write(sink, &row)?,
+                _ => unreachable!("those are not for texts"),
             }
             self.tally.count(record, failure);
         }
@@ -208,6 +256,11 @@ impl Output {
                 sink.write_all(output.map_err(Failure::clone)?)?;
             }
             Writer::Jsonl(sink) => jsonl::write_body(sink, self.tally.rows, record, output)?,
+            Writer::Wav(wav) => wav.write_output(output.map_err(Failure::clone)?)?,
+            Writer::Cues(cues) => match output {
+                Err(failure) if cues.has_titles => tracing::warn!(file = &*record.file, %failure, "not transcribed"),
+                output => cues.write_output(&record.file, output.map_err(Failure::clone)?)?,
+            },
             _ => unreachable!("those are only for texts"),
         }
         self.tally.count(record, output.err().cloned());
@@ -217,6 +270,8 @@ impl Output {
     pub fn finish(self) -> anyhow::Result<Tally> {
         match self.writer {
             Writer::Jsonl(mut sink) | Writer::Binary(mut sink) => sink.flush()?,
+            Writer::Wav(wav) => wav.finish()?,
+            Writer::Cues(_) => {}
             Writer::Npy(matrix) => matrix.finish()?,
             Writer::Parquet(table) => table.finish()?,
         }

@@ -14,7 +14,7 @@ use ortyard_shared::job::Job;
 use ortyard_shared::lane::Lane;
 use ortyard_shared::limits::{HEARTBEAT, MAX_CRASHES, RUN_WITH_FAULTS};
 use ortyard_shared::result::JobResult;
-use ortyard_shared::{Code, Failure, JobId, Name};
+use ortyard_shared::{Code, Failure, JobId, Name, live};
 
 use super::{Delivery, Settlement};
 use crate::execute::{Ended, Listener, execute, span_of_try};
@@ -41,6 +41,8 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
             let message =
                 format!("{lost_workers} workers died holding this job; `submit` finds out whether it is the cause");
             fail(history, Failure::new(Code::WorkerLost, message))
+        } else if lost_workers > 0 && job.spec.idle.is_some() {
+            fail(history, live::worker_lost())
         } else {
             match execute(state, lane, &job, history, &caller).await {
                 Ended::With { encoded, slot_time, reuse, .. } => {
@@ -89,8 +91,13 @@ impl WaitingCaller<'_> {
 }
 
 impl Listener for WaitingCaller<'_> {
-    async fn chunk(&self, id: &JobId, seq: u32, chunk: Bytes) {
+    async fn chunk(&self, id: &JobId, seq: u32, chunk: Bytes) -> bool {
         self.tell(id, News::Chunk { seq }, chunk, Duration::ZERO);
+        true
+    }
+
+    fn news(&self, id: &JobId, news: News) {
+        self.tell(id, news, Bytes::new(), Duration::ZERO);
     }
 
     async fn record(&self, _: &JobId, _: Attempt) {}

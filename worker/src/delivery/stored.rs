@@ -7,6 +7,7 @@ use async_nats::jetstream::AckKind;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use ortyard_shared::clock::Timestamp;
+use ortyard_shared::create_once::Written;
 use ortyard_shared::history::{Attempt, Cause, History};
 use ortyard_shared::job::Job;
 use ortyard_shared::job_store::{RESULT_TOKEN, StoredJob, Twin, decode_spec};
@@ -160,21 +161,32 @@ impl<'a> Store<'a> {
 
     /// Finished work is kept through a restart of NATS, or a full disk. Nothing is written for a
     /// job that has ended unnoticed.
-    async fn write<T, F: Future<Output = Result<T, Failure>>>(&self, write: impl Fn() -> F) {
+    async fn write<F: Future<Output = Result<Written, Failure>>>(&self, write: impl Fn() -> F) -> Option<Written> {
         let checked_write = async || match self.is_out_of_touch() && self.has_ended().await? {
-            true => Ok(()),
-            false => write().await.map(drop),
+            true => Ok(None),
+            false => write().await.map(Some),
         };
-        while let Err(error) = checked_write().await {
-            tracing::warn!(%error, "could not store a job's output; retrying");
+        loop {
+            match checked_write().await {
+                Ok(written) => return written,
+                Err(error) => tracing::warn!(%error, "could not store a job's output; retrying"),
+            }
             tokio::time::sleep(STORE_PAUSE).await;
         }
     }
 }
 
 impl Listener for Store<'_> {
-    async fn chunk(&self, id: &JobId, seq: u32, chunk: Bytes) {
-        self.write(|| self.state.jobs.put_chunk(id, seq, chunk.clone())).await;
+    async fn chunk(&self, id: &JobId, seq: u32, chunk: Bytes) -> bool {
+        !matches!(self.write(|| self.state.jobs.put_chunk(id, seq, chunk.clone())).await, Some(Written::AlreadyThere))
+    }
+
+    async fn earlier_chunks(&self, id: &JobId) -> Result<Vec<Bytes>, Failure> {
+        let mut chunks = Vec::new();
+        while let Some(chunk) = self.state.jobs.chunk(id, chunks.len() as u32 + 1).await? {
+            chunks.push(chunk);
+        }
+        Ok(chunks)
     }
 
     async fn record(&self, id: &JobId, attempt: Attempt) {

@@ -6,14 +6,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ortyard_shared::blobs::Bucket;
+use ortyard_shared::caller::json;
 use ortyard_shared::clock::Timestamp;
-use ortyard_shared::frames::{JobEvent, OutputKind};
+use ortyard_shared::frames::{JobEvent, JobOrder, OutputKind};
 use ortyard_shared::lane::Flavour;
 use ortyard_shared::limits::MAX_MANAGEMENT_WAIT;
+use ortyard_shared::result::LargeChunk;
 use ortyard_shared::{Code, Failure};
 use tokio::time::{Instant, sleep_until};
 
-use super::{Execution, Listener};
+use super::live::Session;
+use super::{Execution, Input, Listener};
 use crate::gate::{Refused, Step};
 use crate::models::{Model, Pass, stuck};
 use crate::runner::{Ending, Runner, Sent};
@@ -36,6 +39,8 @@ pub enum Outcome {
     /// It never started, and is for the queue again after this pause.
     NotStarted(Duration),
     NotLoaded(Failure),
+    /// Another run has stored a chunk first, and this one has to go on from that.
+    Overtaken,
     RunnerEnded {
         how: Ending,
         had_started: bool,
@@ -59,7 +64,7 @@ impl Drop for InRunner {
 }
 
 impl<L: Listener> Execution<'_, L> {
-    pub async fn attempt(&mut self, model: &Arc<Model>, input: &Bytes) -> Result<Outcome, Failure> {
+    pub async fn attempt(&mut self, model: &Arc<Model>, input: &Input) -> Result<Outcome, Failure> {
         let (runner, pass) = match self.take_turn(model).await? {
             Ok(turn) => turn,
             Err(outcome) => return Ok(outcome),
@@ -80,13 +85,27 @@ impl<L: Listener> Execution<'_, L> {
         if self.state.mode.is_draining() {
             return Ok(Outcome::NotStarted(Duration::ZERO));
         }
-        let in_pipe = Duration::from_millis((input.len() / PIPE_BYTES_PER_MS) as u64);
-        let is_repeat = self.history.attempts > 0
+        let in_pipe = Duration::from_millis((input.body.len() / PIPE_BYTES_PER_MS) as u64);
+        let is_repeat = std::mem::replace(&mut self.was_sent, true)
+            || self.history.attempts > 0
             || self.spec.is_retry
-            || self.listener.was_delivered_before()
-            || std::mem::replace(&mut self.was_sent, true);
+            || self.listener.was_delivered_before();
+        let resumes = is_repeat && self.spec.chunks && runner.ready().resumes;
+        let earlier = if resumes { Box::pin(self.earlier_chunks()).await? } else { Vec::new() };
+        let order = |ticket| JobOrder {
+            ticket,
+            rank: self.lane.rank(),
+            chunks: self.spec.chunks,
+            is_repeat,
+            is_traced: self.timeline.context().is_some(),
+            content_type: self.spec.content_type.clone(),
+            accept: self.spec.accept.clone(),
+            file: input.file(),
+            is_live: self.spec.idle.is_some(),
+            earlier,
+        };
         let mut job = InRunner(
-            Some((runner.send(self.lane.rank(), self.spec, is_repeat, self.timeline.context(), input.clone()), pass)),
+            Some((runner.send(order, self.timeline.context(), input.body.clone()), pass)),
             CANCEL_GRACE + in_pipe,
         );
         let (sent, _) = job.0.as_mut().expect("it was just put there");
@@ -94,7 +113,7 @@ impl<L: Listener> Execution<'_, L> {
         if matches!(outcome, Outcome::Answered(Ok(_))) {
             model.set_quick(self.slot_time < WORTH_RECORDING);
         }
-        job.0 = None;
+        job.0.take_if(|_| !matches!(outcome, Outcome::Overtaken));
         Ok(outcome)
     }
 
@@ -148,27 +167,18 @@ impl<L: Listener> Execution<'_, L> {
         let mut started = None;
         loop {
             let event = tokio::select! {
-                            biased;
-                            event = sent.next() => event,
-                            () = &mut alarm => {
-                                let next = match started {
-                                    Some(started) => self.time_left(started)?,
-                                    None => {
-                                        self.spec.check_deadline()?;
-                                        sent.withdraw();
-                                        self.spec.time_left()
-                                    }
-                                };
-                                alarm.as_mut().reset(Instant::now() + next);
-                                if started.is_some() {
-            model.set_quick(false);
-            }
-            if started.is_some() && !self.is_recorded {
-                                    Box::pin(self.record(self.history.attempts, false)).await;
-                                }
-                                continue;
-                            }
-                        };
+                biased;
+                event = sent.next() => event,
+                Some(piece) = async { Some(self.session.as_mut()?.next().await) } => {
+                    piece?.into_iter().for_each(|piece| sent.feed(piece));
+                    self.tell_of_session();
+                    continue;
+                }
+                () = &mut alarm => {
+                    alarm.as_mut().reset(Instant::now() + Box::pin(self.look_after(model, sent, started)).await?);
+                    continue;
+                }
+            };
             match event {
                 None => return Ok(Outcome::RunnerEnded { how: sent.runner.ending(), had_started: started.is_some() }),
                 Some((JobEvent::Dropped, _)) => {
@@ -179,7 +189,22 @@ impl<L: Listener> Execution<'_, L> {
                     let now = *started.insert(Instant::now());
                     alarm.as_mut().reset(now + self.time_left(now).unwrap_or_default().min(WORTH_RECORDING));
                 }
-                Some((JobEvent::Chunk(seq), chunk)) => Box::pin(self.pass_on(seq, chunk)).await?,
+                Some((JobEvent::Chunk(seq), chunk)) => {
+                    if !Box::pin(self.pass_on(seq, chunk)).await? && sent.runner.ready().resumes {
+                        return Ok(Outcome::Overtaken);
+                    }
+                }
+                Some((JobEvent::Fed, _)) => {
+                    match &mut self.session {
+                        Some(session) => session.runner_read_one(),
+                        None => {
+                            let idle = self.spec.idle.expect("only a live job is fed");
+                            self.session =
+                                Some(Box::new(Box::pin(Session::open(self.state, &self.spec.id, idle)).await?));
+                        }
+                    }
+                    self.tell_of_session();
+                }
                 Some((JobEvent::Finished { outcome, may_be_cached, run_time, slot_time, stages }, output)) => {
                     self.timeline.in_runner = Some(stages);
                     (self.may_be_cached, self.is_random) = (may_be_cached, sent.runner.ready().is_random);
@@ -188,6 +213,28 @@ impl<L: Listener> Execution<'_, L> {
                 }
             }
         }
+    }
+
+    /// Returns when to look again.
+    async fn look_after(&mut self, model: &Model, sent: &Sent, started: Option<Instant>) -> Result<Duration, Failure> {
+        let Some(started) = started else {
+            self.spec.check_deadline()?;
+            sent.withdraw();
+            return Ok(self.spec.time_left());
+        };
+        let next = self.time_left(started)?;
+        model.set_quick(false);
+        if !self.is_recorded {
+            self.record(self.history.attempts, false).await;
+        }
+        Ok(next)
+    }
+
+    fn tell_of_session(&mut self) {
+        self.session
+            .iter_mut()
+            .filter_map(|session| session.news())
+            .for_each(|news| self.listener.news(&self.spec.id, news));
     }
 
     fn time_left(&mut self, started: Instant) -> Result<Duration, Failure> {
@@ -203,12 +250,21 @@ impl<L: Listener> Execution<'_, L> {
         }
     }
 
-    async fn pass_on(&self, seq: u32, mut chunk: Bytes) -> Result<(), Failure> {
+    async fn pass_on(&self, seq: u32, mut chunk: Bytes) -> Result<bool, Failure> {
         if chunk.len() > self.state.farm.inline_limit() {
-            let blob = Bucket::blobs(&self.state.farm).put_new("chunk", &chunk[..]).await?;
-            chunk = serde_json::json!({"output_ref": blob}).to_string().into();
+            chunk =
+                json(&LargeChunk { output_ref: Bucket::blobs(&self.state.farm).put_new("chunk", &chunk[..]).await? });
         }
-        self.listener.chunk(&self.spec.id, seq, chunk).await;
-        Ok(())
+        Ok(self.listener.chunk(&self.spec.id, seq, chunk).await)
+    }
+
+    async fn earlier_chunks(&self) -> Result<Vec<Bytes>, Failure> {
+        let mut chunks = self.listener.earlier_chunks(&self.spec.id).await?;
+        for chunk in &mut chunks {
+            if let Some(blob) = LargeChunk::object_in(chunk) {
+                *chunk = Bucket::blobs(&self.state.farm).read(&blob).await?;
+            }
+        }
+        Ok(chunks)
     }
 }

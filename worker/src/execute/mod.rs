@@ -2,6 +2,8 @@
 
 mod attempt;
 mod blame;
+mod input;
+mod live;
 mod timeline;
 
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use std::time::Duration;
 use attempt::Outcome;
 use bytes::Bytes;
 use ortyard_shared::blobs::Bucket;
+use ortyard_shared::bundle::News;
 use ortyard_shared::cache::Reuse;
 use ortyard_shared::clock::{Timestamp, millis};
 use ortyard_shared::frames::OutputKind;
@@ -22,6 +25,8 @@ use ortyard_shared::result::{JobResult, Timings};
 use ortyard_shared::tally::Stage;
 use ortyard_shared::{Code, Failure, JobId};
 
+use input::Input;
+pub use input::remove_abandoned;
 use timeline::Timeline;
 pub use timeline::span_of_try;
 
@@ -35,7 +40,14 @@ const DEATHS_BEFORE_START: u32 = 2;
 
 /// Hears of a job before it ends.
 pub trait Listener: Sync {
-    fn chunk(&self, id: &JobId, seq: u32, chunk: Bytes) -> impl Future<Output = ()> + Send;
+    /// False if it has that chunk from another run.
+    fn chunk(&self, id: &JobId, seq: u32, chunk: Bytes) -> impl Future<Output = bool> + Send;
+    /// Those that it keeps of other runs.
+    fn earlier_chunks(&self, _id: &JobId) -> impl Future<Output = Result<Vec<Bytes>, Failure>> + Send {
+        async { Ok(Vec::new()) }
+    }
+    /// Of a live session.
+    fn news(&self, _id: &JobId, _news: News) {}
     fn record(&self, id: &JobId, attempt: Attempt) -> impl Future<Output = ()> + Send;
     /// Whether the job may end its worker before there is time to record that it runs.
     fn records_first(&self) -> bool;
@@ -72,6 +84,8 @@ struct Execution<'a, L> {
     is_recorded: bool,
     /// A runner here has had it.
     was_sent: bool,
+    /// It is live, and its input has begun to come.
+    session: Option<Box<live::Session>>,
     may_be_cached: bool,
     is_random: bool,
     flavour: Flavour,
@@ -99,6 +113,7 @@ pub async fn execute(state: &Arc<State>, lane: &Lane, job: &Job, history: Histor
         alone: false,
         is_recorded: false,
         was_sent: false,
+        session: None,
         may_be_cached: false,
         is_random: false,
         flavour: state.device.flavour,
@@ -127,6 +142,17 @@ pub async fn execute(state: &Arc<State>, lane: &Lane, job: &Job, history: Histor
     ended
 }
 
+fn session_lost(how: Ending) -> Failure {
+    match how {
+        Ending::Stopped => {
+            Failure::new(Code::WorkerLost, "the session's worker has stopped its model; open a new session")
+        }
+        Ending::Died(status) => {
+            Failure::new(Code::RunnerCrashed, format!("the session's runner died ({status}); open a new session"))
+        }
+    }
+}
+
 /// A try that is dropped before it has sent its spans was called off.
 impl<L> Drop for Execution<'_, L> {
     fn drop(&mut self) {
@@ -136,7 +162,7 @@ impl<L> Drop for Execution<'_, L> {
 
 impl<L: Listener> Execution<'_, L> {
     async fn run_until_answered(&mut self, body: &Bytes) -> Result<Answer, Failure> {
-        let State { farm, models, blob_room, suspects, mode, .. } = &**self.state;
+        let State { farm, models, blob_room, spool, suspects, mode, .. } = &**self.state;
         self.spec.check_deadline()?;
         if let Some(answer) = self.judge(None).await? {
             return Ok(answer);
@@ -144,9 +170,9 @@ impl<L: Listener> Execution<'_, L> {
         let fetch = async {
             // One at a time, so that an innocent one is not lost again with the guilty one.
             let turn = if blame::may_kill_workers(&self.history) { Some(suspects.lock().await) } else { None };
-            let Some(blob) = &self.spec.blob else { return Ok::<_, Failure>((body.clone(), turn, None)) };
+            let Some(blob) = &self.spec.blob else { return Ok::<_, Failure>((Input::from(body.clone()), turn, None)) };
             let room = blob_room.acquire_many(blob.size.min(MAX_BLOB_BYTES as u64) as u32).await;
-            Ok((Box::pin(Bucket::blobs(farm).read(blob)).await?, turn, room.ok()))
+            Ok((Box::pin(Input::fetch(farm, blob, spool)).await?, turn, room.ok()))
         };
         let Some((input, _turn, _room)) = mode.unless_draining(fetch).await.transpose()? else {
             return Ok(Answer::PutBack(Duration::ZERO));
@@ -159,6 +185,9 @@ impl<L: Listener> Execution<'_, L> {
                     model.health().job_succeeded();
                     return Ok(Answer::Output(kind, output));
                 }
+                // A session's input is gone, so there is no second try.
+                Outcome::Answered(Err(failure)) if self.session.is_some() => return Err(failure),
+                Outcome::RunnerEnded { how, .. } if self.session.is_some() => return Err(session_lost(how)),
                 // Another worker may have the mount that this one lacks.
                 Outcome::Answered(Err(failure)) if matches!(failure.code, Code::PathDenied | Code::FileError) => {
                     self.note_failure(&model, Cause::Files, failure)
@@ -167,6 +196,10 @@ impl<L: Listener> Execution<'_, L> {
                 Outcome::NotStarted(pause) => return Ok(Answer::PutBack(pause)),
                 Outcome::Answered(Err(failure)) => self.note_failure(&model, Cause::ModelFailed, failure),
                 Outcome::NotLoaded(failure) => self.note_failure(&model, Cause::NotLoaded, failure),
+                Outcome::Overtaken => {
+                    self.history.attempts -= 1;
+                    continue;
+                }
                 Outcome::RunnerEnded { how: Ending::Stopped, had_started } => {
                     if had_started {
                         self.next_try(Code::Unavailable);

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use ortyard_shared::frames::{self, Batch, FromRunner, JobEvent, JobOrder, Ready, Ticket, ToRunner};
-use ortyard_shared::job::JobSpec;
+
 use ortyard_shared::limits::{HEARTBEAT, MAX_LOAD_TIME, MIB};
 use ortyard_shared::trace::Context;
 use ortyard_shared::{Code, Failure};
@@ -237,14 +237,7 @@ impl Runner {
         let _ = self.orders.send((order, payload));
     }
 
-    pub fn send(
-        self: &Arc<Self>,
-        rank: u8,
-        spec: &JobSpec,
-        is_repeat: bool,
-        span: Option<Context>,
-        input: Bytes,
-    ) -> Sent {
+    pub fn send(self: &Arc<Self>, order: impl FnOnce(Ticket) -> JobOrder, span: Option<Context>, input: Bytes) -> Sent {
         let (ticket, (sender, events)) = (self.tickets.fetch_add(1, Relaxed), mpsc::unbounded_channel());
         let mut jobs = self.jobs.lock().unwrap();
         if jobs.is_empty() {
@@ -253,16 +246,7 @@ impl Runner {
         if self.ending.get().is_none() {
             jobs.insert(ticket, (sender, span));
         }
-        let order = JobOrder {
-            ticket,
-            rank,
-            chunks: spec.chunks,
-            is_repeat,
-            is_traced: span.is_some(),
-            content_type: spec.content_type.clone(),
-            accept: spec.accept.clone(),
-        };
-        self.order(ToRunner::Job(order), input);
+        self.order(ToRunner::Job(order(ticket)), input);
         Sent { runner: self.clone(), ticket, events }
     }
 
@@ -310,6 +294,10 @@ impl Sent {
     /// `None` if the runner has ended.
     pub async fn next(&mut self) -> Option<Event> {
         self.events.recv().await
+    }
+
+    pub fn feed(&self, piece: Bytes) {
+        self.runner.order(ToRunner::Feed(self.ticket), piece);
     }
 
     pub fn withdraw(&self) {

@@ -9,6 +9,7 @@ mod recipe;
 use std::ops::Range;
 
 use ortyard_shared::Failure;
+use ortyard_shared::caller::json;
 use ortyard_shared::capability::Input;
 use ortyard_shared::capability::embed::{EmbedInput, EmbedOutput, Embedded, TextKind, Vector, VectorEncoding, Window};
 use ortyard_shared::capability::text::{Chunk, Item, ItemError, LongTexts};
@@ -152,14 +153,10 @@ impl Model for Embedder {
         answer.is_err()
     }
 
-    fn chunk_ends(&self, request: &Request) -> Vec<usize> {
-        text::chunks(request.texts.len()).map(|texts| request.texts[texts.end - 1].end).collect()
-    }
-
-    fn chunk(&self, request: &Request, number: usize, answers: &[Outcome<Self>]) -> Vec<u8> {
-        let texts = text::chunks(request.texts.len()).nth(number).unwrap_or_default();
-        let chunk = Chunk { offset: texts.start, items: request.items(texts, answers) };
-        serde_json::to_vec(&chunk).expect("chunks are plain data")
+    fn chunks(&self, request: &Request, made: usize, answers: &mut [Outcome<Self>]) -> Vec<Vec<u8>> {
+        let whole = text::chunks(request.texts.len(), made)
+            .take_while(|texts| request.texts[texts.end - 1].end <= answers.len());
+        whole.map(|texts| json(&Chunk { offset: texts.start, items: request.items(texts, answers) }).into()).collect()
     }
 
     fn output(&self, request: &Request, answers: Vec<Outcome<Self>>) -> Result<(OutputKind, Vec<u8>), Failure> {

@@ -106,7 +106,7 @@ impl Capability for ImageModel {
     }
 
     fn describe(candidate: &Candidate<'_>, _: &mut Paths) -> anyhow::Result<Options> {
-        candidate.wishes.check_for_pictures()?;
+        candidate.wishes.check_not_for_texts()?;
         describe::describe(candidate)
     }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use ortyard_shared::Failure;
+use ortyard_shared::caller::json;
 use ortyard_shared::capability::Input;
 use ortyard_shared::capability::scoring::{Classified, ClassifyInput, ClassifyOutput};
 use ortyard_shared::capability::text::{Chunk, Item, LongTexts};
@@ -84,14 +85,9 @@ impl Model for Classifier {
         answer.is_err()
     }
 
-    fn chunk_ends(&self, request: &Request) -> Vec<usize> {
-        text::chunks(request.texts).map(|texts| texts.end).collect()
-    }
-
-    fn chunk(&self, request: &Request, number: usize, answers: &[Outcome<Self>]) -> Vec<u8> {
-        let texts = text::chunks(request.texts).nth(number).unwrap_or_default();
-        serde_json::to_vec(&Chunk { offset: texts.start, items: self.items(texts, answers) })
-            .expect("chunks are plain data")
+    fn chunks(&self, request: &Request, made: usize, answers: &mut [Outcome<Self>]) -> Vec<Vec<u8>> {
+        let whole = text::chunks(request.texts, made).take_while(|texts| texts.end <= answers.len());
+        whole.map(|texts| json(&Chunk { offset: texts.start, items: self.items(texts, answers) }).into()).collect()
     }
 
     fn output(&self, request: &Request, answers: Vec<Outcome<Self>>) -> Result<(OutputKind, Vec<u8>), Failure> {

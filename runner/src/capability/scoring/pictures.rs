@@ -96,7 +96,7 @@ impl Capability for PictureClassifier {
     }
 
     fn describe(candidate: &Candidate<'_>, _: &mut Paths) -> anyhow::Result<Options> {
-        candidate.wishes.check_for_pictures()?;
+        candidate.wishes.check_not_for_texts()?;
         ensure!(
             candidate.wishes.image == ImageWishes::default(),
             "a classifier's pictures are prepared as its {} says",

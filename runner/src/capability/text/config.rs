@@ -14,13 +14,14 @@ use crate::describe::Candidate;
 /// Tokenizers without a limit state a huge one.
 const LARGEST_REAL_LIMIT: u64 = 1 << 24;
 
+pub fn read_decoded(path: PathBuf) -> std::io::Result<String> {
+    std::io::read_to_string(
+        encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(std::fs::File::open(path)?),
+    )
+}
+
 pub fn read_text(source: &dyn ModelSource, name: &str) -> anyhow::Result<Option<String>> {
-    let read = |path| {
-        let mut decoder =
-            encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(std::fs::File::open(path)?);
-        std::io::read_to_string(&mut decoder)
-    };
-    source.file(name)?.map(read).transpose().with_context(|| format!("cannot read {name} in {source}"))
+    source.file(name)?.map(read_decoded).transpose().with_context(|| format!("cannot read {name} in {source}"))
 }
 
 /// `null` if the source lacks the file.

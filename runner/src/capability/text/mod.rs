@@ -93,8 +93,8 @@ pub fn item<A>(answer: Result<A, ItemError<'_>>) -> Item<'_, A> {
     answer.map_or_else(|error| Item::Failed { error }, Item::Answered)
 }
 
-/// The texts of each chunk. A job that would be one chunk has none.
-pub fn chunks(texts: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+/// The texts of each chunk after the first `made`. A job that would be one chunk has none.
+pub fn chunks(texts: usize, made: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
     let streamed = if texts > ITEMS_A_CHUNK { texts } else { 0 };
-    (0..streamed).step_by(ITEMS_A_CHUNK).map(move |first| first..texts.min(first + ITEMS_A_CHUNK))
+    (made * ITEMS_A_CHUNK..streamed).step_by(ITEMS_A_CHUNK).map(move |first| first..texts.min(first + ITEMS_A_CHUNK))
 }

@@ -1,20 +1,25 @@
 //! A model in ONNX Runtime, shared by all the slots of a runner.
 
+mod held;
+
 use std::borrow::Cow;
 use std::ffi::CString;
 use std::ptr::{self, NonNull};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 use ort::AsPointer;
 use ort::memory::Allocator;
+use ort::session::builder::SessionBuilder;
 use ort::value::{DynTensor, DynValue, DynValueTypeMarker, TensorElementType, TensorRef, ValueType};
 use ortyard_shared::Failure;
 use ortyard_shared::capability::tensor::{Datatype, Elements, Tensor};
 use ortyard_shared::frames::{LoadOrder, Runtime};
 use ortyard_shared::manifest::GRAPH_FILE;
+
+pub use held::Held;
 
 use crate::device::{self, Tuning};
 use crate::interrupt::Interrupt;
@@ -47,7 +52,8 @@ pub struct Floats<'a> {
 pub struct Session {
     session: ort::session::Session,
     /// Makes runs on a card take turns: only the CPU provider is known to bear concurrent ones.
-    card: Option<Mutex<()>>,
+    card: Option<Arc<Mutex<()>>>,
+    tuning: Tuning,
     pub runs_on_cpu: bool,
 }
 
@@ -56,21 +62,29 @@ impl Session {
         // Each slot works on its own run, and on the CPU all share the cores that have no slot.
         let spare_cores = if order.runtime.cuda.is_some() { 0 } else { order.cores.saturating_sub(order.slots) };
         let tuning = Tuning { threads: spare_cores + 1, allow_tf32, arena_bytes: order.arena_bytes };
-        Self::new(
-            &order.runtime,
-            device::builder(&order.runtime, &tuning)?.commit_from_file(order.folder.join(GRAPH_FILE)),
-        )
+        Self::new(&order.runtime, tuning, |mut builder| builder.commit_from_file(order.folder.join(GRAPH_FILE)))
+    }
+
+    /// A further graph of the same model.
+    pub fn load_beside(&self, order: &LoadOrder, file: &str) -> Result<Self, Failure> {
+        let loaded =
+            Self::new(&order.runtime, self.tuning, |mut builder| builder.commit_from_file(order.folder.join(file)))?;
+        Ok(Self { card: self.card.clone(), ..loaded })
     }
 
     pub fn of_bytes(runtime: &Runtime, graph: &[u8]) -> Result<Self, Failure> {
         let tuning = Tuning { threads: 1, allow_tf32: false, arena_bytes: None };
-        Self::new(runtime, device::builder(runtime, &tuning)?.commit_from_memory(graph))
+        Self::new(runtime, tuning, |mut builder| builder.commit_from_memory(graph))
     }
 
-    fn new(runtime: &Runtime, loaded: ort::Result<ort::session::Session>) -> Result<Self, Failure> {
+    fn new(
+        runtime: &Runtime,
+        tuning: Tuning,
+        load: impl FnOnce(SessionBuilder) -> ort::Result<ort::session::Session>,
+    ) -> Result<Self, Failure> {
         let on_card = runtime.cuda.is_some();
-        let session = loaded.map_err(|error| device::blame_load(&error, on_card))?;
-        Ok(Self { runs_on_cpu: device::runs_on_cpu(&session)?, session, card: on_card.then(Mutex::default) })
+        let session = load(device::builder(runtime, &tuning)?).map_err(|error| device::blame_load(&error, on_card))?;
+        Ok(Self { runs_on_cpu: device::runs_on_cpu(&session)?, session, tuning, card: on_card.then(Arc::default) })
     }
 
     /// Returns the named outputs in order. A sequence becomes several tensors.
@@ -147,7 +161,7 @@ impl Session {
         allocator: &Allocator,
     ) -> ort::Result<Vec<DynValue>> {
         let (inputs, value_pointers): (Vec<&str>, Vec<_>) = inputs.unzip();
-        let (names, _turn) = (inputs.iter().chain(outputs).copied(), self.card.as_ref().map(Mutex::lock));
+        let (names, _turn) = (inputs.iter().chain(outputs).copied(), self.card.as_deref().map(Mutex::lock));
         let names: Vec<CString> = names.map(CString::new).collect::<Result<_, _>>()?;
         let name_pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
 

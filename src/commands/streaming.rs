@@ -1,0 +1,108 @@
+//! `run` with a model of speech, whose chunks are written as they come.
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::mpsc;
+
+use anyhow::Context;
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use ortyard_runner::capability::FileForm;
+use ortyard_shared::client::{Body, Client, Finished};
+use ortyard_shared::options::{Options, Switch};
+use ortyard_shared::{Failure, Name};
+
+use crate::files::Record;
+use crate::files::inputs::InputFiles;
+use crate::files::read;
+use crate::files::write::Output;
+use crate::signals::Signals;
+
+const READ_BYTES: usize = 64 << 10;
+
+pub struct Streaming<'a> {
+    pub client: &'a Client,
+    pub model: &'a Name,
+    pub inputs: &'a InputFiles,
+    pub options: Options,
+    pub signals: &'a Signals,
+}
+
+impl Streaming<'_> {
+    pub async fn run(mut self, mut output: Output) -> anyhow::Result<()> {
+        self.options.stream = Some(Switch::On);
+        for path in self.inputs.paths() {
+            let run = async {
+                match output.form {
+                    FileForm::Speech => self.signals.unless_stopped(self.speak(path, output)).await,
+                    _ => self.transcribe(path, output).await,
+                }
+            };
+            output = run.await.with_context(|| path.display().to_string())?;
+        }
+        output.finish()?.verdict()
+    }
+
+    async fn speak(&self, path: &Path, mut output: Output) -> anyhow::Result<Output> {
+        let (flags, file) = (self.inputs.speech.clone(), path.to_owned());
+        for body in tokio::task::spawn_blocking(move || flags.bodies(read::open_unpacked(&file)?, false)).await?? {
+            let job = async |on_chunk| {
+                self.client.run_streaming(self.model, Bytes::from(body), &self.options, on_chunk).await
+            };
+            output = written(output, job).await?.0;
+        }
+        Ok(output)
+    }
+
+    async fn transcribe(&self, path: &Path, output: Output) -> anyhow::Result<Output> {
+        let Self { client, model, inputs, signals, .. } = self;
+        let options = Options { content_type: Some(inputs.speech.content_type(path)), ..self.options.clone() };
+        let (mut output, transcript) = if path != Path::new("-") && path.is_file() {
+            let job =
+                async |on_chunk| client.run_streaming(model, Body::File(path.to_owned()), &options, on_chunk).await;
+            signals.unless_stopped(written(output, job)).await?
+        } else {
+            // Ctrl-C is how a recording ends, so the last words are waited for.
+            let (options, mut fault) = (Options { idle: inputs.speech.idle, ..options }, None);
+            let pieces = pieces_of(path).take_until(signals.stop.cancelled());
+            let pieces = pieces.filter_map(|piece| std::future::ready(piece.map_err(|error| fault = Some(error)).ok()));
+            let live = written(output, async |on_chunk| client.run_live(model, pieces, &options, on_chunk).await);
+            let ended = signals.out_of_time.run_until_cancelled(live).await.context("stopped")?;
+            fault.map_or(ended, Err)?
+        };
+        output.write(&[Record::of_file(path.to_string_lossy().into())], Ok(&transcript))?;
+        Ok(output)
+    }
+}
+
+/// On a thread that nobody waits for, because a pipe may never end.
+fn pieces_of(path: &Path) -> impl Stream<Item = anyhow::Result<Bytes>> {
+    let ((pieces, mut read), path) = (tokio::sync::mpsc::channel(1), path.to_owned());
+    std::thread::spawn(move || {
+        let copy = || {
+            let (mut pipe, mut buffer) = (read::open(&path)?, vec![0; READ_BYTES]);
+            while let size @ 1.. = pipe.read(&mut buffer)?
+                && pieces.blocking_send(Ok(Bytes::copy_from_slice(&buffer[..size]))).is_ok()
+            {}
+            Ok(())
+        };
+        copy().unwrap_or_else(|error| drop(pieces.blocking_send(Err(error))));
+    });
+    stream::poll_fn(move |context| read.poll_recv(context))
+}
+
+/// Returns the job's output. Its chunks are written on another thread, because a player takes them at its own pace.
+async fn written(
+    mut output: Output,
+    job: impl AsyncFnOnce(Box<dyn FnMut(Bytes)>) -> Result<Finished, Failure>,
+) -> anyhow::Result<(Output, Bytes)> {
+    let (chunks, to_write) = mpsc::channel::<Bytes>();
+    let write = tokio::task::spawn_blocking(move || {
+        to_write.iter().try_for_each(|chunk| output.write_chunk(&chunk)).map(|()| output)
+    });
+    let run = async {
+        let Finished { result, output } = job(Box::new(move |chunk| drop(chunks.send(chunk)))).await?;
+        result.error.map_or(Ok(output), |failure| Err(failure.into()))
+    };
+    tokio::try_join!(async { write.await? }, run)
+}

@@ -30,9 +30,8 @@ MEL_TOLERANCE = 1e-3
 SAME_AUDIO, OTHER_CUTS, OTHER_AUDIO = 1, 2, 3
 # Above this word error rate a speed means nothing.
 MOST_ERRORS = 15
-MOST_FIRST_AUDIO_RATIO, STREAMED_SENTENCES = 1.5, 10
-# Less than an hour's WAV file.
-MOST_GROWTH_MB = 100
+MOST_FIRST_AUDIO_RATIO, STREAMED_SENTENCES = 1.2, 10
+MOST_GROWTH_MB = 50
 
 failures: list[str] = []
 

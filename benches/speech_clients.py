@@ -134,7 +134,7 @@ class Clients:
 
     async def transcribe_cli(self, files: Sequence[Path]) -> list[Any]:
         rows = await self.run_cli("out.jsonl", "whisper", *files, "--language", "en")
-        return [json.loads(row)["output"] for row in rows.splitlines()]
+        return [json.loads(row) for row in rows.splitlines()]
 
     async def transcribe_http(self, files: Sequence[Path]) -> list[Any]:
         replies = await self.run_http("whisper", [file.read_bytes() for file in files], WAV)

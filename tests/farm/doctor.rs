@@ -37,13 +37,13 @@ async fn a_healthy_farm_passes_under_stable_ids() {
     let ids: Vec<&str> =
         report["checks"].as_array().unwrap().iter().map(|check| check["id"].as_str().unwrap()).collect();
     let documented = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/doctor.md")).unwrap();
-    assert!(ids.len() == 28 && ids.iter().all(|id| documented.contains(&format!("`{id}`"))), "{ids:?}");
+    assert!(ids.len() == 30 && ids.iter().all(|id| documented.contains(&format!("`{id}`"))), "{ids:?}");
     assert_statuses(
         &report,
         &["runtime.linkage", "nats.permissions", "nats.disk_sync", "farm.workers", "model.readable", "model.plan"]
             .map(|id| (id, "pass")),
     );
-    farm.cli(&["doctor", "nope"]).await.fails_with("1 of 28 checks failed");
+    farm.cli(&["doctor", "nope"]).await.fails_with("1 of 30 checks failed");
 }
 
 #[tokio::test]

@@ -71,14 +71,14 @@ impl Window {
         Some(self.part(first.saturating_sub(MARGIN) * FRAME..self.samples.len().min((last + 1 + MARGIN) * FRAME)))
     }
 
-    /// How many samples, from `from` on, are loud enough to be speech.
-    pub fn loud_samples(&self, from: usize) -> usize {
-        let powers = self.powers();
-        let least = (loudest(&powers) * SPEECH).max(SILENT);
-        powers.iter().skip(from / FRAME).filter(|power| **power > least).count() * FRAME
-    }
+    /// The last sample after which so many more are loud enough to be speech, or 0.
+pub fn last_speech(&self, samples: usize) -> usize {
+let powers = self.powers();
+let least = (loudest(&powers) * SPEECH).max(SILENT);
+(0..powers.len()).rev().filter(|frame| powers[*frame] > least).nth(samples / FRAME).unwrap_or(0) * FRAME
+}
 
-    /// As hiss and hum are, and speech is not.
+/// As hiss and hum are, and speech is not.
     pub fn is_steady(&self) -> bool {
         let mut powers =
             Vec::from_iter(self.samples.chunks_exact(STRETCH * FRAME).map(power).filter(|power| *power > SILENT));

@@ -4,6 +4,7 @@ pub mod graphs;
 pub mod nvidia;
 pub mod pictures;
 pub mod process;
+pub mod speech;
 pub mod tables;
 pub mod toys;
 mod waiting;
@@ -148,13 +149,14 @@ impl Farm {
 
     /// Sends a request, and returns all its replies as they come.
     pub async fn send(&self, subject: &str, headers: &[(&str, &str)], body: &Value) -> Replies {
+        self.send_bytes(subject, headers, body.to_string()).await
+    }
+
+    pub async fn send_bytes(&self, subject: &str, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Replies {
         let inbox = self.nats().new_inbox();
         let replies = self.nats().subscribe(inbox.clone()).await.unwrap();
         let subject = format!("ortyard.{subject}");
-        self.nats()
-            .publish_with_reply_and_headers(subject, inbox, header_map(headers), body.to_string().into())
-            .await
-            .unwrap();
+        self.nats().publish_with_reply_and_headers(subject, inbox, header_map(headers), body.into()).await.unwrap();
         Replies(replies)
     }
 

@@ -33,7 +33,8 @@ pub enum Stop {
 pub struct Sampler<'a> {
     tokens: &'a Tokens,
     window_samples: usize,
-    chosen: Vec<u32>,
+/// A phrase that begins before this sample has speech in it.
+speech_until: usize, chosen: Vec<u32>,
     pub phrases: Vec<Phrase>,
     /// The phrase that has begun. It lasts to the end of the window.
     pub open: Option<Phrase>,
@@ -53,10 +54,7 @@ pub fn best(logits: &[f32], among: impl Iterator<Item = u32>) -> Option<u32> {
 }
 
 impl<'a> Sampler<'a> {
-    pub fn new(tokens: &'a Tokens, window_samples: usize) -> Self {
-        Self {
-            tokens,
-            window_samples,
+    pub fn new(tokens: &'a Tokens, window_samples: usize, speech_until: usize) -> Self { Self { tokens, window_samples, speech_until,
             chosen: Vec::new(),
             phrases: Vec::new(),
             open: None,
@@ -82,7 +80,9 @@ impl<'a> Sampler<'a> {
         let (others, times) = match (last_time, &self.open) {
             (None, _) => (0..0, first_time..all.min(first_time + LATEST_START + 1)),
             (Some(&closed), None) => (end..end + 1, closed..all),
-            (_, Some(open)) if open.tokens.is_empty() => (0..end + 1, all..all),
+            // It would leave the last phrase to the next window, as if this one had been cut in the middle of it.
+(_, Some(open)) if open.tokens.is_empty() && open.time.start < self.speech_until && !self.phrases.is_empty() => (0..end, all..all),
+(_, Some(open)) if open.tokens.is_empty() => (0..end + 1, all..all),
             (Some(&begun), Some(_)) => (0..end + 1, begun + 1..all),
         };
         for token in suppressed.iter().filter(|token| **token < end) {
@@ -145,7 +145,7 @@ mod tests {
     /// Each wish gets a high logit, and the next token a lower one.
     fn sample(wishes: impl IntoIterator<Item = u32>) -> (Vec<Phrase>, Option<Phrase>, Option<Stop>) {
         let tokens = Tokens { start: 11, end: END, task: None, first_time: TIME, suppressed: vec![5] };
-        let mut sampler = Sampler::new(&tokens, 100 * SAMPLES_A_STEP);
+        let mut sampler = Sampler::new(&tokens, 100 * SAMPLES_A_STEP, 0);
         for wish in wishes {
             let mut logits = vec![-50.0; 200];
             logits[wish as usize..][..2].copy_from_slice(&[9.0, 4.0]);

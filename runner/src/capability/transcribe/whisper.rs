@@ -92,7 +92,7 @@ impl Whisper {
         let mut rows = self.decoder.begin(&batch.iter().map(encode).collect::<Result<Vec<_>, Failure>>()?)?;
         let coded = || languages.iter().zip(tokens.languages());
         let mut samplers =
-            Vec::from_iter(batch.iter().map(|hearing| Sampler::new(tokens, hearing.window.samples.len())));
+            Vec::from_iter(batch.iter().map(|hearing| Sampler::new(tokens, hearing.window.samples.len(), hearing.window.last_speech(LEFT_UNNOTICED))));
         let (mut next, mut heard) = (vec![tokens.start; batch.len()], vec![None; batch.len()]);
         self.decoder.step(&mut rows, &next.clone(), |row, logits| {
             samplers[row].hear(logits);
@@ -141,16 +141,20 @@ impl Whisper {
         let (again, last) = match reached {
             0 if is_loop && rest.samples.len() > LEAST_TO_HALVE => (rest.halves().to_vec(), None),
             0 => (Vec::new(), open),
-            _ => (Vec::from_iter((window.loud_samples(reached) >= least_left).then_some(rest)), None),
+            _ => (Vec::from_iter((reached < window.last_speech(least_left)).then_some(rest)), None),
         };
         let phrases = phrases.into_iter().map(|phrase| (phrase, false)).chain(last.map(|phrase| (phrase, is_loop)));
         let mut segments: Vec<_> =
             phrases.map(|(phrase, looped)| self.segment(window, phrase, looped)).collect::<Result<_, _>>()?;
         segments.retain(|segment| !segment.text.is_empty());
         for window in again.iter().filter_map(Window::trimmed) {
-            segments.extend(
-                self.transcribe(&[Hearing { window: &window, language, finds_language: false }])?.remove(0).segments,
-            );
+tracing::debug!(?stop, from = seconds(window.start), to = seconds(window.end()), "running the rest of a window");
+            let later =
+                self.transcribe(&[Hearing { window: &window, language, finds_language: false }])?.remove(0).segments;
+            if let Some((last, next)) = segments.last_mut().zip(later.first()) {
+                last.end = last.end.min(next.start).max(last.start);
+            }
+            segments.extend(later);
         }
         Ok(segments)
     }

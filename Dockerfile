@@ -15,7 +15,7 @@ RUN ortyard runtime install $RUNTIME
 FROM debian:trixie-slim
 # Without certificates no HTTP client can be made, even for plain HTTP.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates libstdc++6 \
+    && apt-get install --yes --no-install-recommends ca-certificates espeak-ng libstdc++6 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --create-home --home-dir /var/lib/ortyard ortyard
 ENV ORTYARD_HOME=/var/lib/ortyard ORT_DISABLE_TELEMETRY=1

@@ -109,7 +109,7 @@ async fn a_session_holds_a_slot_and_each_way_of_losing_it_has_a_name() {
     }
     assert_fails(&flooded.replies.result().await, "buffer_full", "wait for its reply");
     worker.logged("killing a runner", 0).await;
-farm.until_workers(|workers| (workers[0].slots.free == 1 && workers[0].resting.is_empty()).then_some(())).await;
+    farm.until_workers(|workers| (workers[0].slots.free == 1 && workers[0].resting.is_empty()).then_some(())).await;
 
     let crashed = Session::open(&farm, &[]).await;
     signal(worker.logged_field("model loaded", 1, "pid").await.parse().unwrap(), Signal::KILL);

@@ -21,8 +21,8 @@ const MARGIN: usize = SECOND / 2;
 /// The length of the stretches among which the quietest is looked for.
 const STRETCH: usize = SECOND / 5;
 
-/// In frames, where a window ends.
-const RECORDED: Range<usize> = 20 * SECOND..30 * SECOND;
+/// In frames, where a window ends. Whisper takes speech that runs up to its 30 seconds for cut off.
+const RECORDED: Range<usize> = 21 * SECOND..28 * SECOND;
 const LIVE: Range<usize> = 7 * SECOND..15 * SECOND;
 /// A live window ends sooner at a pause. In frames: from this length on, one of this length will do.
 const LIVE_PAUSES: [(usize, usize); 2] = [(0, SECOND), (4 * SECOND, SECOND / 4)];
@@ -72,13 +72,13 @@ impl Window {
     }
 
     /// The last sample after which so many more are loud enough to be speech, or 0.
-pub fn last_speech(&self, samples: usize) -> usize {
-let powers = self.powers();
-let least = (loudest(&powers) * SPEECH).max(SILENT);
-(0..powers.len()).rev().filter(|frame| powers[*frame] > least).nth(samples / FRAME).unwrap_or(0) * FRAME
-}
+    pub fn last_speech(&self, samples: usize) -> usize {
+        let powers = self.powers();
+        let least = (loudest(&powers) * SPEECH).max(SILENT);
+        (0..powers.len()).rev().filter(|frame| powers[*frame] > least).nth(samples / FRAME).unwrap_or(0) * FRAME
+    }
 
-/// As hiss and hum are, and speech is not.
+    /// As hiss and hum are, and speech is not.
     pub fn is_steady(&self) -> bool {
         let mut powers =
             Vec::from_iter(self.samples.chunks_exact(STRETCH * FRAME).map(power).filter(|power| *power > SILENT));

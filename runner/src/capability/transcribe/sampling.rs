@@ -33,8 +33,9 @@ pub enum Stop {
 pub struct Sampler<'a> {
     tokens: &'a Tokens,
     window_samples: usize,
-/// A phrase that begins before this sample has speech in it.
-speech_until: usize, chosen: Vec<u32>,
+    /// A phrase that begins before this sample has speech in it.
+    speech_until: usize,
+    chosen: Vec<u32>,
     pub phrases: Vec<Phrase>,
     /// The phrase that has begun. It lasts to the end of the window.
     pub open: Option<Phrase>,
@@ -54,7 +55,11 @@ pub fn best(logits: &[f32], among: impl Iterator<Item = u32>) -> Option<u32> {
 }
 
 impl<'a> Sampler<'a> {
-    pub fn new(tokens: &'a Tokens, window_samples: usize, speech_until: usize) -> Self { Self { tokens, window_samples, speech_until,
+    pub fn new(tokens: &'a Tokens, window_samples: usize, speech_until: usize) -> Self {
+        Self {
+            tokens,
+            window_samples,
+            speech_until,
             chosen: Vec::new(),
             phrases: Vec::new(),
             open: None,
@@ -81,8 +86,12 @@ impl<'a> Sampler<'a> {
             (None, _) => (0..0, first_time..all.min(first_time + LATEST_START + 1)),
             (Some(&closed), None) => (end..end + 1, closed..all),
             // It would leave the last phrase to the next window, as if this one had been cut in the middle of it.
-(_, Some(open)) if open.tokens.is_empty() && open.time.start < self.speech_until && !self.phrases.is_empty() => (0..end, all..all),
-(_, Some(open)) if open.tokens.is_empty() => (0..end + 1, all..all),
+            (_, Some(open))
+                if open.tokens.is_empty() && open.time.start < self.speech_until && !self.phrases.is_empty() =>
+            {
+                (0..end, all..all)
+            }
+            (_, Some(open)) if open.tokens.is_empty() => (0..end + 1, all..all),
             (Some(&begun), Some(_)) => (0..end + 1, begun + 1..all),
         };
         for token in suppressed.iter().filter(|token| **token < end) {

@@ -91,8 +91,9 @@ impl Whisper {
         };
         let mut rows = self.decoder.begin(&batch.iter().map(encode).collect::<Result<Vec<_>, Failure>>()?)?;
         let coded = || languages.iter().zip(tokens.languages());
-        let mut samplers =
-            Vec::from_iter(batch.iter().map(|hearing| Sampler::new(tokens, hearing.window.samples.len(), hearing.window.last_speech(LEFT_UNNOTICED))));
+        let mut samplers = Vec::from_iter(batch.iter().map(|hearing| {
+            Sampler::new(tokens, hearing.window.samples.len(), hearing.window.last_speech(LEFT_UNNOTICED))
+        }));
         let (mut next, mut heard) = (vec![tokens.start; batch.len()], vec![None; batch.len()]);
         self.decoder.step(&mut rows, &next.clone(), |row, logits| {
             samplers[row].hear(logits);
@@ -148,7 +149,12 @@ impl Whisper {
             phrases.map(|(phrase, looped)| self.segment(window, phrase, looped)).collect::<Result<_, _>>()?;
         segments.retain(|segment| !segment.text.is_empty());
         for window in again.iter().filter_map(Window::trimmed) {
-tracing::debug!(?stop, from = seconds(window.start), to = seconds(window.end()), "running the rest of a window");
+            tracing::debug!(
+                ?stop,
+                from = seconds(window.start),
+                to = seconds(window.end()),
+                "running the rest of a window"
+            );
             let later =
                 self.transcribe(&[Hearing { window: &window, language, finds_language: false }])?.remove(0).segments;
             if let Some((last, next)) = segments.last_mut().zip(later.first()) {

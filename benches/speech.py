@@ -32,6 +32,8 @@ SAME_AUDIO, OTHER_CUTS, OTHER_AUDIO = 1, 2, 3
 MOST_ERRORS = 15
 MOST_FIRST_AUDIO_RATIO, STREAMED_SENTENCES = 1.2, 10
 MOST_GROWTH_MB = 50
+# The silence that ortyard puts after a sentence, and piper-tts does not.
+PAUSE_S = 0.2
 
 failures: list[str] = []
 
@@ -130,7 +132,8 @@ async def speak(given: argparse.Namespace) -> None:
             await clients.speak_nats(SENTENCES[: 2 * CORES])
             for name in [name for name in ways if wanted(given, name)] * given.rounds:
                 began = time.perf_counter()
-                made[name] = sum(map(seconds_of, await ways[name](sentences)))
+                pauses = PAUSE_S * len(sentences) * name.startswith("ortyard")
+                made[name] = sum(map(seconds_of, await ways[name](sentences))) - pauses
                 rates[name].append(made[name] / (time.perf_counter() - began))
             many, first = SENTENCES[:STREAMED_SENTENCES], SENTENCES[0]
             for _ in range(3 * given.rounds):

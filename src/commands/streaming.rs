@@ -49,7 +49,8 @@ impl Streaming<'_> {
             let job = async |on_chunk| {
                 self.client.run_streaming(self.model, Bytes::from(body), &self.options, on_chunk).await
             };
-            output = written(output, job).await?.0;
+            let (rest, ended) = written(output, false, job).await?;
+            output = ended.map(|_| rest)?;
         }
         Ok(output)
     }
@@ -60,17 +61,17 @@ impl Streaming<'_> {
         let (mut output, transcript) = if path != Path::new("-") && path.is_file() {
             let job =
                 async |on_chunk| client.run_streaming(model, Body::File(path.to_owned()), &options, on_chunk).await;
-            signals.unless_stopped(written(output, job)).await?
+            signals.unless_stopped(written(output, false, job)).await?
         } else {
             // Ctrl-C is how a recording ends, so the last words are waited for.
             let (options, mut fault) = (Options { idle: inputs.speech.idle, ..options }, None);
             let pieces = pieces_of(path).take_until(signals.stop.cancelled());
             let pieces = pieces.filter_map(|piece| std::future::ready(piece.map_err(|error| fault = Some(error)).ok()));
-            let live = written(output, async |on_chunk| client.run_live(model, pieces, &options, on_chunk).await);
+            let live = written(output, true, async |on_chunk| client.run_live(model, pieces, &options, on_chunk).await);
             let ended = signals.out_of_time.run_until_cancelled(live).await.context("stopped")?;
             fault.map_or(ended, Err)?
         };
-        output.write(&[Record::of_file(path.to_string_lossy().into())], Ok(&transcript))?;
+        output.write(&[Record::of_file(path.to_string_lossy().into())], transcript.as_deref())?;
         Ok(output)
     }
 }
@@ -94,15 +95,16 @@ fn pieces_of(path: &Path) -> impl Stream<Item = anyhow::Result<Bytes>> {
 /// Returns the job's output. Its chunks are written on another thread, because a player takes them at its own pace.
 async fn written(
     mut output: Output,
+    is_live: bool,
     job: impl AsyncFnOnce(Box<dyn FnMut(Bytes)>) -> Result<Finished, Failure>,
-) -> anyhow::Result<(Output, Bytes)> {
+) -> anyhow::Result<(Output, Result<Bytes, Failure>)> {
     let (chunks, to_write) = mpsc::channel::<Bytes>();
     let write = tokio::task::spawn_blocking(move || {
-        to_write.iter().try_for_each(|chunk| output.write_chunk(&chunk)).map(|()| output)
+        to_write.iter().try_for_each(|chunk| output.write_chunk(&chunk, is_live)).map(|()| output)
     });
     let run = async {
-        let Finished { result, output } = job(Box::new(move |chunk| drop(chunks.send(chunk)))).await?;
-        result.error.map_or(Ok(output), |failure| Err(failure.into()))
+        let finished = job(Box::new(move |chunk| drop(chunks.send(chunk)))).await;
+        Ok(finished.and_then(|Finished { result, output }| result.error.map_or(Ok(output), Err)))
     };
     tokio::try_join!(async { write.await? }, run)
 }

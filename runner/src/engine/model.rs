@@ -14,6 +14,8 @@ pub trait Model: Sized + Send + Sync + 'static {
     /// Its jobs are long, and their parts come from a [`Part::Read`]. A part that fails ends its job, and a job
     /// that runs again goes on from its [`Input::earlier`] chunks.
     const STREAMS: bool = false;
+    /// How many pieces of such a job may wait for a slot, and so share a batch.
+    const AHEAD: usize = 1;
 
     /// What the output of a job depends on besides its answers.
     type Request: Send;

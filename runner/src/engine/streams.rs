@@ -15,9 +15,6 @@ use super::progress::Progress;
 use super::queue::Waiting;
 use super::source::{Feed, Source};
 
-/// How many of a job's pieces may wait for a slot.
-const AHEAD: usize = 2;
-
 /// It is in the queue from when a slot takes the job until the job ends.
 pub struct Stream {
     pub rank: u8,
@@ -57,8 +54,9 @@ impl<M: Model> Engine<M> {
 
     /// Fails once the job has ended.
     fn add_part(&self, job: &Arc<Progress<M>>, part: Part<M>) -> Result<(), Failure> {
-        let is_full =
-            |queue: &mut super::Queue<M>| queue.streams.get(&job.ticket).is_some_and(|stream| stream.waiting >= AHEAD);
+        let is_full = |queue: &mut super::Queue<M>| {
+            queue.streams.get(&job.ticket).is_some_and(|stream| stream.waiting >= M::AHEAD)
+        };
         let (size, piece) = match part {
             Part::ToRun(size, piece) => (size, piece),
             Part::Answered(answer) => {

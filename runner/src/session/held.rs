@@ -30,21 +30,14 @@ impl Held {
         self.0.try_extract_tensor().map(|(_, values)| values).map_err(blame)
     }
 
-    fn shape(&self) -> Vec<usize> {
-        self.0.shape().iter().map(|&size| size as usize).collect()
-    }
-
-    /// These rows of some float tensors, as one.
-    pub fn of_rows<'a>(rows: impl IntoIterator<Item = (&'a Self, usize)>) -> Result<Self, Failure> {
-        let (mut shape, mut values, mut count) = (Vec::new(), Vec::new(), 0);
-        for (tensor, row) in rows {
-            shape = tensor.shape();
-            let width: usize = shape[1..].iter().product();
-            values.extend_from_slice(&tensor.floats()?[row * width..][..width]);
-            count += 1;
+    /// Float tensors of one row each, as one.
+    pub fn stacked(mut rows: Vec<Self>) -> Result<Self, Failure> {
+        if rows.len() == 1 {
+            return Ok(rows.remove(0));
         }
-        shape[0] = count;
-        Self::new(&shape, values)
+        let shape =
+            Vec::from_iter([rows.len()].into_iter().chain(rows[0].0.shape().iter().skip(1).map(|&size| size as usize)));
+        Self::new(&shape, rows.iter().map(Self::floats).collect::<Result<Vec<_>, _>>()?.concat())
     }
 }
 

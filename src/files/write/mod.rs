@@ -204,14 +204,18 @@ impl Output {
                 cues.has_titles = true;
                 false
             }
-            writer => matches!(writer, Writer::Cues(_) | Writer::Wav(_)),
+            writer => matches!(writer, Writer::Wav(_)) || (self.form == FileForm::Transcripts && inputs == 1),
         })
     }
 
-    pub fn write_chunk(&mut self, chunk: &[u8]) -> anyhow::Result<()> {
+    /// Only a live job's chunks are rows.
+    pub fn write_chunk(&mut self, chunk: &[u8], is_live: bool) -> anyhow::Result<()> {
         match &mut self.writer {
             Writer::Wav(wav) => wav.write_chunk(chunk),
             Writer::Cues(cues) => cues.write_chunk(chunk),
+            Writer::Jsonl(sink) if is_live => {
+                Ok(sink.write_all(&[chunk, b"\n"].concat()).and_then(|()| sink.flush())?)
+            }
             _ => Ok(()),
         }
     }

@@ -94,6 +94,8 @@ impl Capability for Voice {
 
 impl Model for Voice {
     const STREAMS: bool = true;
+    /// They keep the slots busy while espeak-ng runs.
+    const AHEAD: usize = 4;
 
     type Request = Request;
     type Piece = Piece;

@@ -46,10 +46,10 @@ impl Decoder {
         }
     }
 
-    pub fn begin(&self, encoded: &[Held]) -> Result<Rows, Failure> {
+    pub fn begin(&self, encoded: Vec<Held>) -> Result<Rows, Failure> {
         let shape = [&[encoded.len()], &self.empty_cache[..]].concat();
         let cache = self.past.iter().map(|_| Held::new::<f32>(&shape, Vec::new())).collect::<Result<_, _>>()?;
-        Ok(Rows { hidden: Held::of_rows(encoded.iter().map(|encoded| (encoded, 0)))?, cache, position: 0 })
+        Ok(Rows { hidden: Held::stacked(encoded)?, cache, position: 0 })
     }
 
     /// Gives each row its next token, and `read` each row's logits for the one after.
@@ -75,15 +75,6 @@ impl Decoder {
             ));
         }
         logits.chunks_exact(logits.len() / tokens.len()).enumerate().for_each(|(row, logits)| read(row, logits));
-        Ok(())
-    }
-}
-
-impl Rows {
-    pub fn keep(&mut self, rows: &[usize]) -> Result<(), Failure> {
-        for tensor in self.cache.iter_mut().chain([&mut self.hidden]) {
-            *tensor = Held::of_rows(rows.iter().map(|row| (&*tensor, *row)))?;
-        }
         Ok(())
     }
 }

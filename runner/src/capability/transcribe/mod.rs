@@ -27,7 +27,8 @@ use crate::files::Place;
 use crate::session::Session;
 
 const ONE: Size = Size { group: 0, length: 1 };
-/// Windows that are decoded together read the decoder's weights once, but each has a cache of its own.
+/// Windows that are decoded together read the decoder's weights once. Each has a large cache, so they are of
+/// different jobs: a long recording is to need no more memory than a short one.
 const WINDOWS_A_BATCH: usize = 4;
 
 pub struct Transcriber {

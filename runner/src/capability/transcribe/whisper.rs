@@ -89,7 +89,7 @@ impl Whisper {
             let features = Held::new(&[1, *bands, FRAMES], self.mel.of(&hearing.window.samples))?;
             Ok(self.encoder.run_held([(FEATURES, &features)], &[ENCODED])?.remove(0))
         };
-        let mut rows = self.decoder.begin(&batch.iter().map(encode).collect::<Result<Vec<_>, Failure>>()?)?;
+        let mut rows = self.decoder.begin(batch.iter().map(encode).collect::<Result<_, Failure>>()?)?;
         let coded = || languages.iter().zip(tokens.languages());
         let mut samplers = Vec::from_iter(batch.iter().map(|hearing| {
             Sampler::new(tokens, hearing.window.samples.len(), hearing.window.last_speech(LEFT_UNNOTICED))
@@ -115,18 +115,15 @@ impl Whisper {
             self.decoder.step(&mut rows, &named, |_, _| {})?;
             next.fill(task);
         }
-        let mut going = Vec::from_iter(0..batch.len());
-        loop {
-            let kept = Vec::from_iter((0..going.len()).filter(|row| samplers[going[*row]].stop.is_none()));
-            if kept.is_empty() {
-                return Ok(samplers.into_iter().zip(heard).collect());
-            } else if kept.len() < going.len() {
-                rows.keep(&kept)?;
-                going = kept.iter().map(|row| going[*row]).collect();
-            }
-            let fed = Vec::from_iter(going.iter().map(|window| next[*window]));
-            self.decoder.step(&mut rows, &fed, |row, logits| next[going[row]] = samplers[going[row]].choose(logits))?;
+        // A row that has stopped goes on in vain, which costs less than a copy of the others' caches.
+        while samplers.iter().any(|sampler| sampler.stop.is_none()) {
+            self.decoder.step(&mut rows, &next.clone(), |row, logits| {
+                if samplers[row].stop.is_none() {
+                    next[row] = samplers[row].choose(logits);
+                }
+            })?;
         }
+        Ok(samplers.into_iter().zip(heard).collect())
     }
 
     /// Runs what the model has left of the window again, on its own.

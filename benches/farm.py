@@ -17,6 +17,8 @@ from nats.aio.client import Client
 
 BINARY = os.environ.get("ORTYARD", str(Path(__file__).parent.parent / "target/release/ortyard"))
 SOURCE, MODEL = "Xenova/all-MiniLM-L6-v2", "all-minilm-l6-v2"
+# Within the default max_payload of a NATS server.
+PIECE = 1_000_000
 
 
 @dataclass
@@ -33,6 +35,26 @@ class Farm:
         reply = await self.client.request(f"ortyard.{subject}", payload, timeout=120, headers=headers or None)
         return json.loads(reply.data)
 
+    async def put(self, data: bytes) -> str:
+        """Stores an object, and returns its name."""
+        offer = await self.ask("blob.put", {"size": len(data)})
+        for start in range(0, len(data), PIECE):
+            reply = await self.client.request(offer["subject"], data[start : start + PIECE], timeout=120)
+        return str(json.loads(reply.data)["name"])
+
+    async def take(self, reference: Any) -> bytes:
+        """Reads an object, and deletes it."""
+        offer, data = await self.ask("blob.get", reference), bytearray()
+        while len(data) < offer["size"]:
+            data += (await self.client.request(offer["subject"], timeout=120)).data
+        await self.ask("blob.delete", reference)
+        return bytes(data)
+
+    def cli(self, *arguments: str | Path) -> bytes:
+        done = subprocess.run([BINARY, "--server", self.url, *arguments], capture_output=True, check=False)
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout
+
     def nats_pid(self) -> int:
         return int(re.findall(r"nats-server started pid=(\d+)", self.log.read_text())[-1])
 
@@ -45,7 +67,7 @@ class Farm:
 
         file = self.log.with_name(f"{name}.onnx")
         onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), file)
-        subprocess.run([BINARY, "--server", self.url, "model", "add", file, *flags], capture_output=True, check=True)
+        self.cli("model", "add", file, *flags)
 
 
 @asynccontextmanager
@@ -67,10 +89,11 @@ async def role(log: Path, *arguments: str) -> AsyncIterator[tuple[asyncio.subpro
 
 
 @asynccontextmanager
-async def farm(flags: Sequence[str] = (), data: Path | None = None) -> AsyncIterator[Farm]:
+async def farm(flags: Sequence[str] = (), data: Path | None = None, minilm: bool = True) -> AsyncIterator[Farm]:
+    model = ["--model", SOURCE] if minilm else []
     with tempfile.TemporaryDirectory() as folder:
         log, data = Path(folder) / "log", data or Path(folder) / "data"
-        async with role(log, "up", "--port", "0", "--data-dir", str(data), "--model", SOURCE, *flags) as (up, ready):
+        async with role(log, "up", "--port", "0", "--data-dir", str(data), *model, *flags) as (up, ready):
             client = await nats.connect(ready["server"], max_reconnect_attempts=-1, reconnect_time_wait=1)
             try:
                 yield Farm(client, ready["server"], up.pid, log)

@@ -5,6 +5,7 @@ mod doctor;
 mod farm;
 mod files;
 mod flags;
+mod precision;
 mod print;
 mod signals;
 

@@ -1,7 +1,7 @@
 //! Turns a source of files into a manifest: which graph, which capability, which options.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use ortyard_shared::failure::quoted;
@@ -10,7 +10,7 @@ use ortyard_shared::model_source::ModelSource;
 use ortyard_shared::{Digest, Name};
 
 use crate::capability::{self, AnyCapability, embed::Pooling, image::options::ImageWishes};
-use crate::onnx::GraphFacts;
+use crate::onnx::{GraphFacts, int8};
 
 /// Where a model's files are on this machine, by their names in its manifest.
 pub type Paths = BTreeMap<String, PathBuf>;
@@ -121,8 +121,7 @@ pub fn describe(source: &dyn ModelSource, wishes: &Wishes) -> anyhow::Result<(Ma
     capability.check_files(&options, &paths)?;
     let mut files = BTreeMap::new();
     for (name, path) in &paths {
-        let entry = || std::io::Result::Ok(FileEntry { digest: Digest::of_file(path)?, size: path.metadata()?.len() });
-        files.insert(name.clone(), entry().with_context(|| format!("cannot read {}", path.display()))?);
+        files.insert(name.clone(), entry(path)?);
     }
     Ok((
         Manifest {
@@ -134,6 +133,28 @@ pub fn describe(source: &dyn ModelSource, wishes: &Wishes) -> anyhow::Result<(Ma
         },
         paths,
     ))
+}
+
+fn entry(path: &Path) -> anyhow::Result<FileEntry> {
+    let entry = || std::io::Result::Ok(FileEntry { digest: Digest::of_file(path)?, size: path.metadata()?.len() });
+    entry().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// The same model with 8-bit weights, in a graph that is written to `graph`. Blocks.
+pub fn in_int8(manifest: &Manifest, paths: &Paths, graph: &Path) -> anyhow::Result<(Manifest, Paths)> {
+    let (mut manifest, mut paths) = (manifest.clone(), paths.clone());
+    ensure!(
+        manifest.capability.as_str() == "embed",
+        "--precision is for `embed` models, and this is one for `{}`",
+        manifest.capability
+    );
+    let external =
+        |location: &str| paths.get(&format!("{GRAPH_FOLDER}/{}", location.trim_start_matches("./"))).cloned();
+    std::fs::write(graph, int8::quantised(&paths[GRAPH_FILE], external)?)?;
+    manifest.options["int8"] = true.into();
+    manifest.files.insert(GRAPH_FILE.to_owned(), entry(graph)?);
+    paths.insert(GRAPH_FILE.to_owned(), graph.to_owned());
+    Ok((manifest, paths))
 }
 
 fn choose_graph(source: &dyn ModelSource, wishes: &Wishes) -> anyhow::Result<String> {

@@ -76,7 +76,7 @@ pub struct PathRules {
     pub maps: Vec<(String, PathBuf)>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct JobOrder {
     pub ticket: Ticket,
     /// Lower goes first.

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
@@ -17,6 +17,7 @@ use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Failure, Name};
 use serde::Serialize;
+use serde_json::Value;
 use tokio::task::JoinSet;
 
 use crate::files::read::{self, lines};
@@ -27,6 +28,8 @@ use crate::print;
 const WARM_UP: Duration = Duration::from_secs(1);
 /// A job without a reply by now counts as an error.
 const PATIENCE: Duration = Duration::from_secs(120);
+
+const ROUNDING: f64 = 1e-4;
 
 #[derive(Args)]
 pub struct Bench {
@@ -44,6 +47,9 @@ pub struct Bench {
     /// Use submit and job.wait instead of run. The jobs stay stored
     #[arg(long)]
     submit: bool,
+    /// Count an answer as an error if it differs from the first to the same input, by more than rounding
+    #[arg(long)]
+    check: bool,
     /// Leave the cache on, and send inputs that it has seen, or that it has not
     #[arg(long, value_name = "WHICH")]
     cache: Option<CacheLoad>,
@@ -79,6 +85,8 @@ struct Load {
     submit: bool,
     options: Options,
     bodies: Vec<Bytes>,
+    /// For each body, if answers are checked.
+    first_outputs: Vec<OnceLock<String>>,
     sent: AtomicUsize,
     /// With the number of a job, it makes its body unlike any other.
     salt: Option<usize>,
@@ -100,8 +108,17 @@ impl Bench {
         client.run(&self.model, bodies[0].clone(), &options).await?.result.error.map_or(Ok(()), Err)?;
         let request = format!("{}.{}", if self.submit { "submit" } else { "run" }, self.model);
         let salt = (self.cache == Some(CacheLoad::Misses)).then(|| uuid::Uuid::new_v4().as_u128() as usize);
-        let load =
-            Arc::new(Load { salt, client, request, submit: self.submit, options, bodies, sent: AtomicUsize::new(0) });
+        let first_outputs = vec![OnceLock::new(); if self.check { bodies.len() } else { 0 }];
+        let load = Arc::new(Load {
+            first_outputs,
+            salt,
+            client,
+            request,
+            submit: self.submit,
+            options,
+            bodies,
+            sent: AtomicUsize::new(0),
+        });
         let start = Instant::now() + WARM_UP;
         let callers: JoinSet<Sample> =
             (0..self.in_flight).map(|_| load.clone().keep_one_open(start, start + self.seconds)).collect();
@@ -112,7 +129,9 @@ impl Bench {
             all.first_error = all.first_error.or(sample.first_error);
         }
         self.report(global, &mut all)?;
-        all.first_error.map_or(Ok(()), |reply| anyhow::bail!("{} jobs failed; one of them: {reply}", all.errors))
+        all.first_error.map_or(Ok(()), |reply| {
+            anyhow::bail!("{} jobs failed, or gave another answer than before; one of them: {reply}", all.errors)
+        })
     }
 
     fn bodies(&self, model: &ModelInfo) -> anyhow::Result<Vec<Bytes>> {
@@ -157,14 +176,28 @@ impl Bench {
     }
 }
 
+fn is_near(one: &Value, other: &Value) -> bool {
+    match (one, other, one.as_f64().zip(other.as_f64())) {
+        (.., Some((one, other))) => (one - other).abs() <= ROUNDING * one.abs().max(1.0),
+        (Value::Array(one), Value::Array(other), _) => {
+            one.len() == other.len() && one.iter().zip(other).all(|(one, other)| is_near(one, other))
+        }
+        (Value::Object(one), Value::Object(other), _) => {
+            one.keys().eq(other.keys()) && one.iter().all(|(key, one)| is_near(one, &other[key]))
+        }
+        _ => one == other,
+    }
+}
+
 impl Load {
     async fn keep_one_open(self: Arc<Self>, start: Instant, end: Instant) -> Sample {
         let (mut sample, mut sent) = (Sample::default(), Instant::now());
         while sent < end {
-            let reply = self.call().await.unwrap_or_else(|failure| JobResult::refusal(failure).encode());
+            let number = self.sent.fetch_add(1, Relaxed);
+            let reply = self.call(number).await.unwrap_or_else(|failure| JobResult::refusal(failure).encode());
             let (reply, answered) = (String::from_utf8_lossy(&reply), Instant::now());
             // Parsing each reply would take the cores from what is measured. This also finds failed items.
-            if reply.contains(r#""error":{"#) {
+            if reply.contains(r#""error":{"#) || !self.is_as_before(number, &reply) {
                 sample.errors += 1;
                 sample.first_error.get_or_insert_with(|| reply.into_owned());
             } else if (start..end).contains(&answered) {
@@ -175,8 +208,21 @@ impl Load {
         sample
     }
 
-    async fn call(&self) -> Result<Bytes, Failure> {
-        let number = self.sent.fetch_add(1, Relaxed);
+    fn is_as_before(&self, number: usize, reply: &str) -> bool {
+        let Some(first) = self.first_outputs.get(number % self.bodies.len()) else { return true };
+        // The output comes last, and one in the object store has a new name each time.
+        let Some(output) = reply.split_once(r#""output":"#).and_then(|(_, rest)| rest.strip_suffix('}')) else {
+            return true;
+        };
+        let first = first.get_or_init(|| output.to_owned());
+        first == output
+            || serde_json::from_str(first)
+                .ok()
+                .zip(serde_json::from_str(output).ok())
+                .is_some_and(|(one, other)| is_near(&one, &other))
+    }
+
+    async fn call(&self, number: usize) -> Result<Bytes, Failure> {
         let mut body = self.bodies[number % self.bodies.len()].clone();
         if let Some(unique) = self.salt.map(|salt| salt.wrapping_add(number)) {
             // White space after JSON changes its bytes and not its meaning.

@@ -13,9 +13,11 @@ use ortyard_shared::model_store::ModelStore;
 use ortyard_shared::operator::Order;
 use serde::Deserialize;
 use serde_json::Value;
+use tempfile::TempDir;
 
 use super::orders;
 use crate::flags::{Global, ModelFlags, slots_up_to};
+use crate::precision::to_int8;
 use crate::print;
 
 #[derive(Subcommand)]
@@ -63,7 +65,8 @@ impl Model {
         let client = global.client().await?;
         match self {
             Self::Add { source, name, replace, flags } => {
-                show(global, &Described::read(&source, name, flags.wishes()).await?.store(&client, replace).await?)
+                let model = Described::read(&source, name, flags.wishes()).await?.in_precision(&flags, global).await?;
+                show(global, &model.store(&client, replace).await?)
             }
             Self::List => list(global, client.models().await?),
             Self::Show { name } => show(global, &client.model(&name).await?),
@@ -83,6 +86,8 @@ pub struct Described {
     record: ModelRecord,
     manifest: Manifest,
     paths: Paths,
+    /// It holds the files that were made for it.
+    _scratch: Option<TempDir>,
 }
 
 impl Described {
@@ -104,9 +109,20 @@ impl Described {
                 source: source.commit.map(|_| given),
                 superseded: Vec::new(),
             };
-            Ok(Self { record, manifest, paths })
+            Ok(Self { record, manifest, paths, _scratch: None })
         };
         tokio::task::spawn_blocking(read).await?
+    }
+
+    pub async fn in_precision(self, flags: &ModelFlags, global: &Global) -> anyhow::Result<Self> {
+        if flags.precision.is_none() {
+            return Ok(self);
+        }
+        let scratch = tempfile::Builder::new().prefix("ortyard-").tempdir()?;
+        let (manifest, paths) = to_int8((self.manifest, self.paths), scratch.path(), global.sources()).await?;
+        let digest = manifest.digest();
+        let revision = if self.record.source.is_some() { self.record.revision } else { digest.short().to_owned() };
+        Ok(Self { record: ModelRecord { digest, revision, ..self.record }, manifest, paths, _scratch: Some(scratch) })
     }
 
     pub fn info(&self) -> ModelInfo {

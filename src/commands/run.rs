@@ -23,7 +23,7 @@ use super::model::Described;
 use super::streaming::Streaming;
 use crate::farm::{FarmSettings, Reach, with_farm};
 use crate::files::frames::{FrameFlags, is_folder};
-use crate::files::inputs::InputFiles;
+use crate::files::inputs::{Format, InputFiles};
 use crate::files::jobs::FileJob;
 use crate::files::journal::{self, Journal, Replay};
 use crate::files::progress::Progress;
@@ -92,6 +92,7 @@ impl Run {
             ));
         }
         let model = signals.unless_stopped(Described::read(&self.model, Some("local".parse()?), wishes)).await?;
+        let model = signals.unless_stopped(model.in_precision(&self.local_model, global)).await?;
         let (work, scratch) =
             (self.prepare(&model.info(), work)?, tempfile::Builder::new().prefix("ortyard-").tempdir()?);
         let settings = FarmSettings {
@@ -146,9 +147,8 @@ impl Run {
         match work {
             Work::Bytes(journal, mut output) => {
                 let (inputs, options) = (&self.inputs, self.job.options_pinned_to(model));
-                if output.expect(if inputs.are_whole() { inputs.paths().len() } else { usize::MAX })?
-                    && inputs.are_whole()
-                {
+                let is_a_list = inputs.paths().iter().any(|path| inputs.format_of(path) == Format::Jsonl);
+                if output.expect(if is_a_list { usize::MAX } else { inputs.paths().len() })? && inputs.are_whole() {
                     return Streaming { client, model: &model.name, inputs, options, signals }.run(output).await;
                 }
                 signals.unless_stopped(self.run_all(client, model, output, journal)).await

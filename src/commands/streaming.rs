@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -18,7 +19,11 @@ use crate::files::read;
 use crate::files::write::Output;
 use crate::signals::Signals;
 
+/// As much as a pipe holds.
 const READ_BYTES: usize = 64 << 10;
+/// In the channel, with the reader, and in the pipe.
+const PIECES_ON_THEIR_WAY: usize = 3;
+const LAST_PIECE_WAIT: Duration = Duration::from_millis(100);
 
 pub struct Streaming<'a> {
     pub client: &'a Client,
@@ -45,7 +50,7 @@ impl Streaming<'_> {
 
     async fn speak(&self, path: &Path, mut output: Output) -> anyhow::Result<Output> {
         let (flags, file) = (self.inputs.speech.clone(), path.to_owned());
-        for body in tokio::task::spawn_blocking(move || flags.bodies(read::open_unpacked(&file)?, false)).await?? {
+        for body in tokio::task::spawn_blocking(move || flags.bodies(read::open(&file)?, false)).await?? {
             let job = async |on_chunk| {
                 self.client.run_streaming(self.model, Bytes::from(body), &self.options, on_chunk).await
             };
@@ -65,15 +70,33 @@ impl Streaming<'_> {
         } else {
             // Ctrl-C is how a recording ends, so the last words are waited for.
             let (options, mut fault) = (Options { idle: inputs.speech.idle, ..options }, None);
-            let pieces = pieces_of(path).take_until(signals.stop.cancelled());
+            let pieces = until_stopped(pieces_of(path), signals);
             let pieces = pieces.filter_map(|piece| std::future::ready(piece.map_err(|error| fault = Some(error)).ok()));
             let live = written(output, true, async |on_chunk| client.run_live(model, pieces, &options, on_chunk).await);
             let ended = signals.out_of_time.run_until_cancelled(live).await.context("stopped")?;
-            fault.map_or(ended, Err)?
+            match (ended?, fault) {
+                ((output, Ok(transcript)), None) => (output, Ok(transcript)),
+                // What was said cannot be sent again, so the segments that came are kept.
+                ((output, Err(failure)), None) => return output.finish().and(Err(failure.into())),
+                ((output, _), Some(fault)) => return output.finish().and(Err(fault)),
+            }
         };
         output.write(&[Record::of_file(path.to_string_lossy().into())], transcript.as_deref())?;
         Ok(output)
     }
+}
+
+/// After a signal, only what had been read, or was in the pipe, by then.
+fn until_stopped<T>(pieces: impl Stream<Item = T> + Unpin, signals: &Signals) -> impl Stream<Item = T> {
+    stream::unfold((pieces, PIECES_ON_THEIR_WAY), async |(mut pieces, left): (_, usize)| {
+        match signals.stop.run_until_cancelled(pieces.next()).await {
+            Some(piece) => Some((piece?, (pieces, left))),
+            None => Some((
+                tokio::time::timeout(LAST_PIECE_WAIT, pieces.next()).await.ok()??,
+                (pieces, left.checked_sub(1)?),
+            )),
+        }
+    })
 }
 
 /// On a thread that nobody waits for, because a pipe may never end.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 
+use flate2::read::MultiGzDecoder;
 use futures_util::{Stream, stream};
 use ortyard_runner::capability::FileForm;
 use ortyard_runner::picture;
@@ -139,7 +140,8 @@ impl Reader {
     }
 
     fn open(&self, path: &Path) -> anyhow::Result<Box<dyn Read + '_>> {
-        Ok(read::unpacked(path, Counted(read::open(path)?, &self.position)))
+        let bytes = Counted(read::open(path)?, &self.position);
+        Ok(if has_extension(path, &["gz"]) { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) })
     }
 
     fn read_texts(&self, path: &Path, file: &Arc<str>, batch: &mut Batch) -> anyhow::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use ortyard_runner::capability::embed::Pooling;
 use ortyard_runner::capability::image::options::{Fit, ImageWishes, Range, Tile, Transfer};
 use ortyard_runner::describe::Wishes;
@@ -16,7 +16,7 @@ pub struct ModelFlags {
     /// The graph, among the source's files [default: onnx/model.onnx, model.onnx, or the only one]
     #[arg(long)]
     file: Option<String>,
-    /// embed, rerank, classify, image or tensor
+    /// embed, rerank, classify, image, speak, transcribe or tensor
     #[arg(long, value_name = "NAME")]
     capability: Option<Name>,
     /// embed: mean, cls, max, last, or graph if the graph pools by itself
@@ -31,6 +31,9 @@ pub struct ModelFlags {
     /// embed: the same for the kind passage
     #[arg(long, value_name = "TEXT")]
     passage_prefix: Option<String>,
+    /// embed: int8 is quicker on a CPU, and its vectors differ a little [default: as the graph is]
+    #[arg(long, ignore_case = true)]
+    pub precision: Option<Precision>,
     /// tensor: the model's rows are independent, so jobs of one shape may share a run
     #[arg(long)]
     batch_rows: bool,
@@ -67,6 +70,11 @@ pub struct ModelFlags {
     /// image: a name for each three input channels after the first, such as albedo,normal
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     extra_inputs: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Precision {
+    Int8,
 }
 
 impl ModelFlags {

@@ -77,6 +77,15 @@ async fn pieces_of_any_size_give_the_same_text_and_segments_come_while_the_clien
         assert!(child.wait().await.unwrap().success(), "{text} {stdin:?}");
         assert_eq!(words(text), words(STORY[..2].join(" ")));
     }
+
+    let mut idle = ortyard();
+    idle.args(["run", "whisper", "-", "--rate", "22050", "--idle", "10s", "--server", &farm.url, "-o"])
+        .arg(farm.path("kept.txt"));
+    let mut child = idle.stdin(Stdio::piped()).spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    stdin.write_all(&pcm).await.unwrap();
+    assert!(String::from_utf8(child.wait_with_output().await.unwrap().stderr).unwrap().contains("idle_timeout"));
+    assert!(words(std::fs::read_to_string(farm.path("kept.txt")).unwrap()).starts_with(&words(STORY[0])));
 }
 
 #[tokio::test]

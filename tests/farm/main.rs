@@ -18,6 +18,7 @@ mod live;
 mod models;
 mod other_apis;
 mod pictures;
+mod precision;
 mod protocol;
 mod queue;
 mod roles;

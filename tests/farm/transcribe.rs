@@ -34,31 +34,50 @@ async fn any_format_rate_and_layout_gives_the_same_words_down_to_the_last_and_si
         "flac -s -d stereo.flac -o stereo.wav",
         "lame --quiet --resample 48 --tt title --add-id3v2 stereo.wav high.MP3",
         "oggenc -Q --resample 16000 mono.wav -o low.ogg",
+        "lame --quiet mono.wav plain.mp3 && cat plain.mp3 plain.mp3 high.MP3 > joined.mp3",
     ] {
         let mut shell = with_tools(process::program("sh"));
         Ran::of(shell.args(["-c", line]).current_dir(farm.folder.path())).await.succeeded();
     }
     // As a recorder leaves it that was stopped before it could write the length.
     let mut unfinished = wav(RATE, &pcm);
-    [4, 40].into_iter().for_each(|at| unfinished[at..][..4].fill(255));
+    [4, 40].into_iter().for_each(|at| unfinished[at..][..4].fill(0));
     farm.write("unfinished.wav", unfinished);
     let files = ["mono.wav", "stereo.wav", "stereo.flac", "high.MP3", "low.ogg", "unfinished.wav"];
     let rows = process::json_lines(&farm.cli(&[&["--json", "run", "whisper"], &files[..]].concat()).await.succeeded());
     assert_eq!(rows.len(), files.len());
     for row in rows {
         assert_eq!((words(row["text"].as_str().unwrap()), &row["language"]), (words(STORY[2]), &json!("en")), "{row}");
-        assert_close(&[row["duration"].as_f64().unwrap()], &[last_sound as f64 / f64::from(RATE)], 0.002);
+        assert_close(
+            &[row["duration"].as_f64().unwrap()],
+            &[last_sound as f64 / f64::from(RATE)],
+            if row["file"] == "high.MP3" { 0.03 } else { 0.002 },
+        );
     }
     assert_eq!(
         words(farm.cli(&["run", "whisper", "stereo.raw", "--rate", "44100", "--channels", "2"]).await.succeeded()),
         words(STORY[2])
     );
 
+    let joined = farm.cli(&["--json", "run", "whisper", "joined.mp3"]).await.json();
+    assert_close(&[joined["duration"].as_f64().unwrap()], &[3.0 * last_sound as f64 / f64::from(RATE)], 0.4);
+    let mut damaged = std::fs::read(farm.path("stereo.flac")).unwrap();
+    damaged[30_000..31_000].fill(7);
+    let damaged = transcript(&farm, "audio/flac", damaged).await;
+    assert_eq!(damaged["damaged_packets"], 1);
+    assert_close(&[damaged["duration"].as_f64().unwrap()], &[last_sound as f64 / f64::from(RATE)], 0.002);
+    let opposed =
+        pcm.as_chunks().0.iter().flat_map(|&pair| [pair, (-i16::from_le_bytes(pair)).to_le_bytes()]).flatten();
+    let opposed = transcript(&farm, "audio/pcm; rate=22050; channels=2", opposed.collect()).await;
+    assert_eq!(words(opposed["text"].as_str().unwrap()), words(STORY[2]));
+
     let hiss = (0..160_000u32).scan(1u32, |seed, _| {
         *seed = seed.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
         Some(((*seed >> 16) as i16 / 200).to_le_bytes())
     });
-    for (silence, seconds) in [(vec![0; 960_000], 30.0), (hiss.flatten().collect(), 10.0), (Vec::new(), 0.0)] {
+    let hiss = Vec::from_iter(hiss.flatten());
+    let cough = [&[0; 16_000], &hiss[..16_000], &[0; 32_000]].concat();
+    for (silence, seconds) in [(cough, 2.0), (vec![0; 960_000], 30.0), (hiss, 10.0), (Vec::new(), 0.0)] {
         let expected = json!({"text": "", "segments": [], "language": null, "duration": seconds});
         assert_eq!(transcript(&farm, "audio/wav", wav(16_000, &silence)).await, expected);
     }

@@ -1,46 +1,48 @@
 //! Reads audio a packet at a time.
 
-use std::io::{self, Cursor, Read, Seek};
+use std::io::{Cursor, Read, Seek};
 
 use ortyard_shared::capability::transcribe::{PCM, TranscribeInput};
 use ortyard_shared::limits::{MAX_AUDIO_HOURS, SAMPLE_RATES};
 use ortyard_shared::{Code, Failure};
-use symphonia::core::codecs::audio::AudioDecoder;
-use symphonia::core::errors::Error;
-use symphonia::core::formats::{FormatReader, TrackType};
-use symphonia::core::io::{MediaSource, MediaSourceStream, ReadOnlySource};
+use symphonia::core::io::{MediaSource, ReadOnlySource};
 
+use super::container::Container;
 use super::resample::Resampler;
-use super::{FORMATS, MP3, RATE, has_signature};
+use super::{FORMATS, MP3, RATE, has_signature, wav};
 use crate::engine::Source;
 use crate::panics;
 
-const SIGNATURE_BYTES: u64 = 8;
-const MOST_CHANNELS: u16 = 64;
+/// Enough for a usual header.
+const START_BYTES: u64 = 4608;
+const MOST_CHANNELS: usize = 64;
 /// Of raw samples that are read at one go, a second.
 const RAW_READS: usize = 50;
+/// Channels whose mean has less of their power than this are each other's opposites.
+const CANCELLED: f32 = 0.005;
+
+/// A rate, and a number of channels.
+pub type Layout = (u32, usize);
 
 pub struct Audio {
     packets: Packets,
+    has_ended: bool,
     resampler: Option<Resampler>,
-    interleaved: Vec<f32>,
     /// How many it has given.
     pub samples: u64,
-    pub damaged_packets: u64,
 }
 
 enum Packets {
-    Raw { source: Box<dyn MediaSource>, rate: u32, channels: usize },
-    Coded { format: Box<dyn FormatReader>, track: u32, decoder: Box<dyn AudioDecoder>, last: Option<(u32, usize)> },
-    Ended,
+    Raw(Box<dyn MediaSource>, Layout),
+    Coded(Box<Container>),
 }
 
-fn unreadable(cause: impl std::fmt::Display) -> Failure {
+pub fn unreadable(cause: impl std::fmt::Display) -> Failure {
     Failure::invalid(format!("the audio cannot be read: {cause}"))
 }
 
-fn check_layout(rate: u32, channels: usize) -> Result<(), Failure> {
-    if SAMPLE_RATES.contains(&rate) && (1..=MOST_CHANNELS.into()).contains(&channels) {
+fn check_layout((rate, channels): Layout) -> Result<(), Failure> {
+    if SAMPLE_RATES.contains(&rate) && (1..=MOST_CHANNELS).contains(&channels) {
         return Ok(());
     }
     let (least, most) = SAMPLE_RATES.into_inner();
@@ -52,7 +54,7 @@ fn check_layout(rate: u32, channels: usize) -> Result<(), Failure> {
 /// A decoder would search anything for what looks like a frame of MP3, and may find one.
 pub fn check_start(input: &TranscribeInput, start: Option<&[u8]>) -> Result<(), Failure> {
     match (input.pcm, start) {
-        (Some((rate, channels)), _) => check_layout(rate, channels.into()),
+        (Some((rate, channels)), _) => check_layout((rate, channels.into())),
         (_, Some([])) => Err(Failure::invalid("there is no audio: the input is empty")),
         (_, Some(start)) if !has_signature(start) && input.media_type != MP3 => Err(Failure::invalid(format!(
             "the input is not {FORMATS}; for raw 16-bit samples give --rate, or `Content-Type: {PCM}; rate=16000`"
@@ -69,44 +71,34 @@ impl Audio {
             Source::Live(feed) => Box::new(ReadOnlySource::new(feed)),
         };
         let packets = match input.pcm {
-            Some((rate, channels)) => {
-                check_layout(rate, channels.into())?;
-                Packets::Raw { source, rate, channels: channels.into() }
-            }
+            Some((rate, channels)) => Packets::Raw(source, (rate, channels.into())),
             None => {
                 let mut start = Vec::new();
-                (&mut source).take(SIGNATURE_BYTES).read_to_end(&mut start).map_err(unreadable)?;
+                (&mut source).take(START_BYTES).read_to_end(&mut start).map_err(unreadable)?;
                 check_start(input, Some(&start))?;
-                match source.is_seekable() {
-                    true => source.rewind().map_err(unreadable)?,
-                    false => source = Box::new(ReadOnlySource::new(Cursor::new(start).chain(source))),
+                match wav::mend(&mut start) || !source.is_seekable() {
+                    true => source = Box::new(ReadOnlySource::new(Cursor::new(start).chain(source))),
+                    false => source.rewind().map_err(unreadable)?,
                 }
-                guarded(|| open_container(source))?
+                Packets::Coded(Box::new(guarded(|| Container::open(source))?))
             }
         };
-        Ok(Self { packets, resampler: None, interleaved: Vec::new(), samples: 0, damaged_packets: 0 })
+        Ok(Self { packets, has_ended: false, resampler: None, samples: 0 })
     }
 
     /// Some more samples, or `None` at the end.
     pub fn read(&mut self) -> Result<Option<Vec<f32>>, Failure> {
-        let samples = match guarded(|| self.next_packet())? {
-            None => {
-                self.packets = Packets::Ended;
-                self.resampler.take().map(Resampler::finish)
-            }
-            Some((rate, channels)) => {
-                check_layout(rate, channels)?;
-                // Files that were joined may change their rate on the way.
-                let before = self.resampler.take_if(|resampler| resampler.rate != rate).map(Resampler::finish);
-                let sane = |sample: &f32| if sample.is_finite() { sample.clamp(-1e5, 1e5) } else { 0.0 };
-                let mono = self
-                    .interleaved
-                    .chunks_exact(channels)
-                    .map(|frame| frame.iter().map(sane).sum::<f32>() / channels as f32);
-                let samples = self.resampler.get_or_insert_with(|| Resampler::new(rate)).push(mono);
-                Some(before.map_or_else(|| samples.clone(), |before| [&before[..], &samples].concat()))
-            }
-        };
+        let mut interleaved = Vec::new();
+        let layout = if self.has_ended { None } else { guarded(|| self.packets.read(&mut interleaved))? };
+        self.has_ended = layout.is_none();
+        // Files that were joined may change their rate on the way.
+        let done = self.resampler.take_if(|resampler| layout.is_none_or(|(rate, _)| resampler.rate != rate));
+        let mut samples = done.map(Resampler::finish);
+        if let Some((rate, channels)) = layout {
+            check_layout((rate, channels))?;
+            let resampler = self.resampler.get_or_insert_with(|| Resampler::new(rate));
+            samples.get_or_insert_default().extend(resampler.push(mono(interleaved, channels).into_iter()));
+        }
         self.samples += samples.as_ref().map_or(0, Vec::len) as u64;
         if self.samples > MAX_AUDIO_HOURS * 3600 * RATE as u64 {
             return Err(Failure::new(
@@ -117,72 +109,38 @@ impl Audio {
         Ok(samples)
     }
 
-    /// Fills `interleaved`, and returns its rate and channels.
-    fn next_packet(&mut self) -> Result<Option<(u32, usize)>, Failure> {
-        self.interleaved.clear();
-        let (format, track, decoder, last) = match &mut self.packets {
-            Packets::Ended => return Ok(None),
-            Packets::Coded { format, track, decoder, last } => (format, track, decoder, last),
-            Packets::Raw { source, rate, channels } => {
-                let (mut bytes, frame) = (Vec::new(), 2 * *channels);
-                source.take((*rate as usize / RAW_READS * frame) as u64).read_to_end(&mut bytes).map_err(unreadable)?;
-                self.interleaved
-                    .extend(bytes.as_chunks().0.iter().map(|&pair| f32::from(i16::from_le_bytes(pair)) / 32768.0));
-                return Ok((!bytes.is_empty()).then_some((*rate, *channels)));
-            }
-        };
-        loop {
-            let packet = match format.next_packet() {
-                Ok(Some(packet)) if packet.track_id == *track => packet,
-                Ok(Some(_)) => continue,
-                Err(Error::ResetRequired) => {
-                    (*track, *decoder) = decoder_for(&**format)?;
-                    continue;
-                }
-                // A stream does not know its length, and a recording may have been cut off.
-                Err(Error::IoError(error)) if error.kind() == io::ErrorKind::UnexpectedEof => break,
-                Ok(None) => break,
-                Err(error) => return Err(unreadable(format_args!("{error}, after {} s", self.samples / RATE as u64))),
-            };
-            match decoder.decode(&packet) {
-                Ok(decoded) if decoded.frames() == 0 => {}
-                Ok(decoded) => {
-                    decoded.copy_to_vec_interleaved(&mut self.interleaved);
-                    *last = Some((decoded.spec().rate(), decoded.frames()));
-                    return Ok(Some((decoded.spec().rate(), decoded.spec().channels().count())));
-                }
-                Err(Error::DecodeError(_) | Error::IoError(_)) => {
-                    self.damaged_packets += 1;
-                    if let Some((rate, frames)) = *last {
-                        self.interleaved.resize(frames, 0.0);
-                        return Ok(Some((rate, 1)));
-                    }
-                }
-                Err(error) => return Err(unreadable(error)),
+    pub fn damaged_packets(&self) -> u64 {
+        if let Packets::Coded(container) = &self.packets { container.damaged_packets } else { 0 }
+    }
+}
+
+impl Packets {
+    fn read(&mut self, samples: &mut Vec<f32>) -> Result<Option<Layout>, Failure> {
+        match self {
+            Self::Coded(container) => container.read(samples),
+            Self::Raw(source, (rate, channels)) => {
+                let mut bytes = Vec::new();
+                source
+                    .take((*rate as usize / RAW_READS * 2 * *channels) as u64)
+                    .read_to_end(&mut bytes)
+                    .map_err(unreadable)?;
+                samples.extend(bytes.as_chunks().0.iter().map(|&pair| f32::from(i16::from_le_bytes(pair)) / 32768.0));
+                Ok((!bytes.is_empty()).then_some((*rate, *channels)))
             }
         }
-        if last.is_none() && self.damaged_packets > 0 { Err(unreadable("every packet is damaged")) } else { Ok(None) }
     }
+}
+
+fn mono(mut samples: Vec<f32>, channels: usize) -> Vec<f32> {
+    samples.iter_mut().for_each(|sample| *sample = if sample.is_finite() { sample.clamp(-1e5, 1e5) } else { 0.0 });
+    if channels == 1 {
+        return samples;
+    }
+    let mean = Vec::from_iter(samples.chunks_exact(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32));
+    let power = |samples: &[f32]| samples.iter().map(|sample| sample * sample).sum::<f32>() / samples.len() as f32;
+    if power(&mean) < CANCELLED * power(&samples) { samples.into_iter().step_by(channels).collect() } else { mean }
 }
 
 fn guarded<T>(read: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
     panics::contained(read).unwrap_or_else(|| Err(unreadable("it is damaged")))
-}
-
-fn open_container(source: Box<dyn MediaSource>) -> Result<Packets, Failure> {
-    let stream = MediaSourceStream::new(source, Default::default());
-    let format =
-        symphonia::default::get_probe().probe(&Default::default(), stream, Default::default(), Default::default());
-    let format = format.map_err(|error| unreadable(format_args!("{error}; it has to be {FORMATS}")))?;
-    let (track, decoder) = decoder_for(&*format)?;
-    Ok(Packets::Coded { format, track, decoder, last: None })
-}
-
-fn decoder_for(format: &dyn FormatReader) -> Result<(u32, Box<dyn AudioDecoder>), Failure> {
-    let track = format.default_track(TrackType::Audio);
-    let track = track.and_then(|track| Some((track.id, track.codec_params.as_ref()?.audio()?)));
-    let (id, parameters) = track.ok_or_else(|| unreadable("the file has no audio track"))?;
-    let decoder = symphonia::default::get_codecs().make_audio_decoder(parameters, &Default::default());
-    let other_codec = |error| unreadable(format_args!("{error}; convert Opus and other codecs to {FORMATS}"));
-    Ok((id, decoder.map_err(other_codec)?))
 }

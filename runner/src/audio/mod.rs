@@ -1,8 +1,10 @@
 //! Audio in any usual form, as one channel at 16 kHz, and what a model is given of it.
 
+mod container;
 pub(crate) mod decode;
 pub mod mel;
 mod resample;
+mod wav;
 pub(crate) mod windows;
 
 use std::path::Path;
@@ -18,7 +20,7 @@ pub fn has_signature(start: &[u8]) -> bool {
     let is_mp4 = start.get(4..8) == Some(b"ftyp");
     is_mp3_frame
         || is_mp4
-        || ["RIFF", "fLaC", "OggS", "ID3", "FORM"].iter().any(|magic| start.starts_with(magic.as_bytes()))
+        || ["RIFF", "RF64", "fLaC", "OggS", "ID3", "FORM"].iter().any(|magic| start.starts_with(magic.as_bytes()))
 }
 
 /// `None` unless its name says that it is audio.

@@ -1,5 +1,8 @@
 //! What an ONNX file says of itself, read without ONNX Runtime and without touching the weights.
 
+mod edit;
+pub(crate) mod int8;
+pub(crate) mod mapped;
 pub mod proto;
 pub mod reach;
 mod rows;
@@ -47,11 +50,14 @@ pub struct GraphFacts {
     pub metadata: HashMap<String, String>,
 }
 
+fn map_file(path: &Path) -> std::io::Result<Bytes> {
+    // SAFETY: the map is only read, and only while a graph is looked at.
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }?))
+}
+
 impl GraphFacts {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let file = std::fs::File::open(path)?;
-        // SAFETY: the map is only read, and is gone when this function returns.
-        let bytes = Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?);
+        let bytes = map_file(path)?;
         ensure!(!bytes.starts_with(b"version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull` first");
         let model = proto::Model::decode(bytes).context("it is not an ONNX model, or is cut short")?;
         let graph = model.graph.as_ref().context("it is not an ONNX model: it has no graph")?;
@@ -150,12 +156,9 @@ impl Survey {
     }
 
     fn tensor(&mut self, tensor: &proto::Tensor) {
-        let field =
-            |key: &str| tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
-        let number = |key: &str| field(key).and_then(|number| number.parse::<u64>().ok()).unwrap_or(0);
-        if let Some(location) = field("location").filter(|_| tensor.data_location == 1) {
+        if let Some(proto::External { location, offset, length }) = tensor.external() {
             let least = self.external_files.entry(location.to_owned()).or_default();
-            *least = number("offset").saturating_add(number("length")).max(*least);
+            *least = offset.saturating_add(length).max(*least);
         }
     }
 }

@@ -106,6 +106,23 @@ pub struct Tensor {
     pub data_location: i32,
 }
 
+/// Where a weight is that lies in another file. A length of 0 is not stated.
+pub struct External<'a> {
+    pub location: &'a str,
+    pub offset: u64,
+    pub length: u64,
+}
+
+impl Tensor {
+    pub fn external(&self) -> Option<External<'_>> {
+        let field =
+            |key: &str| self.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
+        let number = |key: &str| field(key).and_then(|number| number.parse().ok()).unwrap_or(0);
+        let location = field("location").filter(|_| self.data_location == 1)?;
+        Some(External { location, offset: number("offset"), length: number("length") })
+    }
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct SparseTensor {
     #[prost(message, optional, tag = "1")]

@@ -4,6 +4,7 @@ mod held;
 
 use std::borrow::Cow;
 use std::ffi::CString;
+use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex};
 
@@ -23,6 +24,7 @@ pub use held::Held;
 
 use crate::device::{self, Tuning};
 use crate::interrupt::Interrupt;
+use crate::onnx::mapped::without_large_weights;
 
 const ELEMENT_TYPES: [(Datatype, TensorElementType); 14] = [
     (Datatype::Bool, TensorElementType::Bool),
@@ -62,14 +64,24 @@ impl Session {
         // Each slot works on its own run, and on the CPU all share the cores that have no slot.
         let spare_cores = if order.runtime.cuda.is_some() { 0 } else { order.cores.saturating_sub(order.slots) };
         let tuning = Tuning { threads: spare_cores + 1, allow_tf32, arena_bytes: order.arena_bytes };
-        Self::new(&order.runtime, tuning, |mut builder| builder.commit_from_file(order.folder.join(GRAPH_FILE)))
+        Self::of_file(order, tuning, GRAPH_FILE)
     }
 
     /// A further graph of the same model.
     pub fn load_beside(&self, order: &LoadOrder, file: &str) -> Result<Self, Failure> {
-        let loaded =
-            Self::new(&order.runtime, self.tuning, |mut builder| builder.commit_from_file(order.folder.join(file)))?;
-        Ok(Self { card: self.card.clone(), ..loaded })
+        Ok(Self { card: self.card.clone(), ..Self::of_file(order, self.tuning, file)? })
+    }
+
+    fn of_file(order: &LoadOrder, tuning: Tuning, file: &str) -> Result<Self, Failure> {
+        let path = order.folder.join(file);
+        // ONNX Runtime says best what is wrong with a graph, and a card needs its own copy of the weights.
+        let lean = order.runtime.cuda.is_none().then(|| without_large_weights(&path).ok()).flatten().flatten();
+        Self::new(&order.runtime, tuning, |mut builder| match lean.zip(path.parent().and_then(Path::to_str)) {
+            Some((graph, folder)) => builder
+                .with_config_entry("session.model_external_initializers_file_folder_path", folder)?
+                .commit_from_memory(&graph),
+            None => builder.commit_from_file(&path),
+        })
     }
 
     pub fn of_bytes(runtime: &Runtime, graph: &[u8]) -> Result<Self, Failure> {

@@ -28,14 +28,21 @@ impl Client {
         mut on_chunk: impl FnMut(Bytes),
     ) -> Result<Finished, Failure> {
         let mut options = Options { live: Some(Switch::On), heartbeat: Some(Switch::On), ..traced(options) };
-        let (opened, subject) = oneshot::channel();
+        let (opened, mut subject) = oneshot::channel();
         let mut opened = Some(opened);
         let mut on_reply = |reply| match reply {
             Reply::Opened(subject) => drop(opened.take().map(|opened| opened.send(subject))),
             Reply::Chunk(chunk) => on_chunk(chunk),
         };
         let send = async {
-            if let Ok(subject) = subject.await {
+            let subject = match tokio::time::timeout(SEND_AGAIN, &mut subject).await {
+                Ok(subject) => subject,
+                Err(_) => {
+                    tracing::warn!("waiting for a worker with a free slot");
+                    subject.await
+                }
+            };
+            if let Ok(subject) = subject {
                 self.send_pieces(subject, input).await;
             }
             std::future::pending().await

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
+
 use ortyard_shared::Failure;
 use ortyard_shared::failure::quoted;
 use ortyard_shared::limits::MIB;
@@ -87,14 +87,6 @@ pub fn open(path: &Path) -> anyhow::Result<Box<dyn Read>> {
     }
     ensure!(!path.is_dir(), "{} is a folder; name the files in it, as in '{0}/**/*.txt'", path.display());
     Ok(Box::new(File::open(path).with_context(|| format!("cannot read {}", path.display()))?))
-}
-
-pub fn open_unpacked(path: &Path) -> anyhow::Result<Box<dyn Read>> {
-    open(path).map(|bytes| unpacked(path, bytes))
-}
-
-pub fn unpacked<'a>(path: &Path, bytes: impl Read + 'a) -> Box<dyn Read + 'a> {
-    if super::has_extension(path, &["gz"]) { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) }
 }
 
 /// Follows a byte order mark, if there is one, and drops it.

@@ -42,7 +42,7 @@ impl Wav {
     }
 
     pub fn finish(self) -> anyhow::Result<()> {
-        let sample_rate = self.sample_rate.context("the text has nothing to speak")?;
+        let sample_rate = self.sample_rate.filter(|_| self.bytes > 0).context("the text has nothing to speak")?;
         if let Some(mut file) = self.file {
             file.rewind()?;
             file.write_all(&wav_header(sample_rate, self.bytes.try_into().ok()))?;

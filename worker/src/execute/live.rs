@@ -62,8 +62,10 @@ impl Session {
     }
 
     fn idled(&self) -> Failure {
-        let message =
-            format!("no piece came for {:?}; end a session with an empty piece, or raise Ortyard-Idle", self.idle);
+        let message = format!(
+            "no piece came for {:?}; end a session with an empty piece, or raise Ortyard-Idle (--idle)",
+            self.idle
+        );
         Failure::new(Code::IdleTimeout, message)
     }
 

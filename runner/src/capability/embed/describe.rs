@@ -58,6 +58,7 @@ pub fn options(
         dimensions,
         lowercase,
         prompts,
+        int8: false,
         batch: config::may_batch(candidate, &inputs[0])?,
         inputs,
         output: output.name.clone(),

@@ -90,7 +90,8 @@ impl Model for Embedder {
     type Answer = Result<Embedding, Refusal>;
 
     fn budget(&self) -> Budget {
-        self.encoder.budget()
+        let usual = self.encoder.budget();
+        if self.options.int8 { Budget { padding: 0, ..usual } } else { usual }
     }
 
     fn sample_piece(&self) -> Result<(Size, Tokens), Failure> {

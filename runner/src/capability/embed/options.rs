@@ -19,6 +19,9 @@ pub struct Options {
     pub prompts: Prompts,
     /// False if batch-mates would change a text's vector.
     pub batch: bool,
+    /// Its graph rounds to integers, which magnifies the little that padding changes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub int8: bool,
     pub inputs: Vec<TensorSpec>,
     pub output: String,
     // The rest is left out where it does not apply, so that it changes no other model's digest.

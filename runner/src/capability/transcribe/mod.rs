@@ -5,6 +5,7 @@ mod options;
 mod sampling;
 mod whisper;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use options::Options;
@@ -30,6 +31,9 @@ const ONE: Size = Size { group: 0, length: 1 };
 /// Windows that are decoded together read the decoder's weights once. Each has a large cache, so they are of
 /// different jobs: a long recording is to need no more memory than a short one.
 const WINDOWS_A_BATCH: usize = 4;
+
+/// So much speech settles a job's language. Until then each window finds its own.
+const TELLS_LANGUAGE: usize = RATE;
 
 pub struct Transcriber {
     whisper: Whisper,
@@ -131,8 +135,8 @@ impl Model for Transcriber {
             input.earlier.iter().map(|chunk| serde_json::from_slice(chunk)).collect();
         let earlier = earlier.map_err(|error| Failure::unavailable("read a stored chunk", error))?;
         let known_until = earlier.last().map_or(f64::MIN, |chunk| chunk.segment.end);
-        let first = earlier.first().and_then(|chunk| self.whisper.options.language(chunk.language.as_deref()).ok()?);
-        let (language, cutter) = (request.language.clone().or(first), Cutter::new(input.is_live));
+        let found = earlier.last().and_then(|chunk| self.whisper.options.language(chunk.language.as_deref()).ok()?);
+        let (language, cutter) = (request.language.clone().or(found), Cutter::new(input.is_live));
         let read = move |_: &Self, source, add: &mut AddPart<'_, Self>| {
             let audio = Audio::open(&parsed, file.map_or(source, Source::File))?;
             read_windows(audio, cutter, language, known_until, add)
@@ -172,10 +176,12 @@ impl Model for Transcriber {
         let language = request.language.clone();
         let mut transcript =
             Transcript { text: String::new(), segments: Vec::new(), language, duration: 0.0, damaged_packets: None };
+        let mut spoken = BTreeMap::<_, usize>::new();
         for answer in answers {
             match answer? {
                 Answer::Heard(Heard { segments, language }) => {
-                    transcript.language = transcript.language.or(language.filter(|_| !segments.is_empty()));
+                    *spoken.entry(language).or_default() +=
+                        segments.iter().map(|segment| segment.text.len()).sum::<usize>();
                     transcript.segments.extend(segments);
                 }
                 Answer::End { samples, damaged_packets } => {
@@ -184,6 +190,8 @@ impl Model for Transcriber {
                 }
             }
         }
+        let most = spoken.into_iter().filter(|(_, bytes)| *bytes > 0).max_by_key(|(_, bytes)| *bytes);
+        transcript.language = transcript.language.or(most.and_then(|(language, _)| language));
         transcript.text = transcribe::joined(&transcript.segments, transcript.language.as_deref());
         let kind = if request.format == TranscriptFormat::Json { OutputKind::Json } else { OutputKind::Binary };
         Ok((kind, request.format.write(&transcript)))
@@ -201,8 +209,9 @@ fn read_windows(
     let language: Language = Arc::new(if is_unknown { Default::default() } else { language.into() });
     let mut add_window = |window: Window| match window.trimmed().filter(|window| seconds(window.end()) > known_until) {
         Some(window) => {
-            let finds_language = std::mem::take(&mut is_unknown);
-            add(Part::ToRun(ONE, Piece { window, language: language.clone(), finds_language, known_until }))
+            let finds_language = window.last_speech(TELLS_LANGUAGE) > 0 && std::mem::take(&mut is_unknown);
+            let language = if is_unknown { Arc::new(None.into()) } else { language.clone() };
+            add(Part::ToRun(ONE, Piece { window, language, finds_language, known_until }))
         }
         // It is a part all the same, or nothing would stop a long silence from being read.
         None => add(Part::Answered(Ok(Answer::Heard(Heard::default())))),
@@ -211,5 +220,5 @@ fn read_windows(
         cutter.push(&samples).into_iter().try_for_each(&mut add_window)?;
     }
     add_window(cutter.finish())?;
-    add(Part::Answered(Ok(Answer::End { samples: audio.samples, damaged_packets: audio.damaged_packets })))
+    add(Part::Answered(Ok(Answer::End { samples: audio.samples, damaged_packets: audio.damaged_packets() })))
 }

@@ -20,6 +20,8 @@ use crate::session::{Held, Session};
 /// Whisper's own test for silence: it says so, and is unsure of its text.
 const NO_SPEECH: f32 = 0.6;
 const UNSURE: f32 = -1.0;
+/// In samples. It is sure of the word that it makes of a click or a cough.
+const BRIEF: usize = RATE * 3 / 5;
 /// In samples: how much speech after the last phrase is worth another run, by whether the model saw it coming.
 const LEFT_UNFINISHED: usize = RATE / 10;
 const LEFT_UNNOTICED: usize = RATE * 3 / 4;
@@ -128,7 +130,8 @@ impl Whisper {
 
     /// Runs what the model has left of the window again, on its own.
     fn finish(&self, window: &Window, sampler: Sampler<'_>, language: &Language) -> Result<Vec<Segment>, Failure> {
-        if sampler.no_speech > NO_SPEECH && (sampler.mean_log_probability() < UNSURE || window.is_steady()) {
+        let is_noise = window.is_steady() || window.last_speech(BRIEF) == 0;
+        if sampler.no_speech > NO_SPEECH && (sampler.mean_log_probability() < UNSURE || is_noise) {
             return Ok(Vec::new());
         }
         let Sampler { phrases, open, stop, .. } = sampler;

@@ -1,0 +1,151 @@
+//! Rewrites a graph to multiply by its weights in 8-bit integers.
+//!
+//! Each column of a weight and each token has a scale of its own, so no text's numbers depend on another's.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+
+use super::edit::{Changes, Editor};
+use super::proto::{Attribute, Node, OperatorSet, Tensor};
+use super::{map_file, proto};
+
+const MICROSOFT: &str = "com.microsoft";
+const FLOAT: i32 = 1;
+const UINT8: i32 = 2;
+const INT8: i32 = 3;
+const INT64: i32 = 7;
+/// Without VNNI, x86 adds two products in 16 bits. Larger weights would overflow that, and give other answers there.
+const LARGEST_WEIGHT: f32 = 64.0;
+const LARGEST_VALUE: f32 = 127.0;
+/// It keeps a scale of 0 from being divided by.
+const TINY: f32 = 1e-30;
+/// The first with `QuantizeLinear`, and the first in which `ReduceMax` takes its axes as an input.
+const LEAST_OPSET: i64 = 10;
+const AXES_AS_INPUT: i64 = 18;
+
+fn tensor(name: String, data_type: i32, dims: &[i64], bytes: Vec<u8>) -> Tensor {
+    Tensor { name, data_type, dims: dims.into(), raw_data: bytes.into(), ..Tensor::default() }
+}
+
+fn node(operator: &str, inputs: &[&str], output: &str) -> Node {
+    let input = inputs.iter().map(|name| (*name).to_owned()).collect();
+    Node { op_type: operator.into(), input, output: vec![output.into()], ..Node::default() }
+}
+
+/// The name of something that is made from `name`.
+fn made(name: &str, what: &str) -> String {
+    format!("{name}/int8/{what}")
+}
+
+/// `external` finds a file of weights by the name that the graph has for it.
+pub fn quantised(graph: &Path, external: impl Fn(&str) -> Option<PathBuf>) -> anyhow::Result<Vec<u8>> {
+    let (editor, mut changes) = (Editor::new(map_file(graph)?)?, Changes::default());
+    let opset =
+        editor.opsets.iter().find(|opset| matches!(&*opset.domain, "" | "ai.onnx")).map_or(0, |opset| opset.version);
+    ensure!(opset >= LEAST_OPSET, "the graph has opset {opset}, and int8 needs {LEAST_OPSET}; export it again");
+    let (uses, mut quantised) = (editor.uses(), HashSet::new());
+    for (place, weight) in editor.graph.initializer.iter().enumerate() {
+        let only_multiplies = uses.get(&*weight.name).is_some_and(|uses| uses.iter().all(|one| *one == ("MatMul", 1)));
+        if let (true, FLOAT, &[rows @ (1..), columns @ (1..)]) = (only_multiplies, weight.data_type, &weight.dims[..]) {
+            let values =
+                floats(weight, &external).filter(|values| Some(values.len() as i64) == rows.checked_mul(columns));
+            let values = values.with_context(|| format!("the weight `{}` cannot be read", weight.name))?;
+            changes.weights.insert(place, integers_and_scales(weight, &values, columns as usize).into());
+            quantised.insert(&weight.name);
+        }
+    }
+    let first = changes
+        .weights
+        .keys()
+        .min()
+        .context("the graph multiplies by no matrix of 32-bit floats, so int8 gains nothing")?;
+    changes.weights.entry(*first).or_default().extend(constants());
+    let mut rounded = HashSet::new();
+    for (place, original) in editor.graph.node.iter().enumerate() {
+        if let ([values, weight], [product]) = (&original.input[..], &original.output[..])
+            && quantised.contains(weight)
+        {
+            let mut nodes = if rounded.insert(values) { rounding(values, opset) } else { Vec::new() };
+            let inputs = [
+                made(values, "values"),
+                made(weight, "values"),
+                made(values, "scales"),
+                made(weight, "scales"),
+                made("", "zero"),
+            ];
+            nodes.push(Node {
+                domain: MICROSOFT.into(),
+                ..node("MatMulIntegerToFloat", &inputs.each_ref().map(String::as_str), product)
+            });
+            changes.nodes.insert(place, nodes);
+        }
+    }
+    let is_imported = editor.opsets.iter().any(|opset| opset.domain == MICROSOFT);
+    changes.new_opset = (!is_imported).then(|| OperatorSet { domain: MICROSOFT.into(), version: 1 });
+    editor.apply(&changes)
+}
+
+fn floats(weight: &Tensor, external: impl Fn(&str) -> Option<PathBuf>) -> Option<Vec<f32>> {
+    let bytes: Bytes = match weight.external() {
+        None if weight.raw_data.is_empty() => return Some(weight.float_data.clone()),
+        None => weight.raw_data.clone(),
+        Some(proto::External { location, offset, length }) => {
+            let file = map_file(&external(location)?).ok()?;
+            let rest = file.get(offset as usize..)?;
+            file.slice_ref(if length == 0 { rest } else { rest.get(..length as usize)? })
+        }
+    };
+    Some(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+}
+
+fn integers_and_scales(weight: &Tensor, values: &[f32], columns: usize) -> [Tensor; 2] {
+    let mut scales = vec![TINY; columns];
+    for row in values.chunks(columns) {
+        scales.iter_mut().zip(row).for_each(|(scale, value)| *scale = scale.max(value.abs() / LARGEST_WEIGHT));
+    }
+    let integers = values.iter().zip(scales.iter().cycle()).map(|(value, scale)| (value / scale).round() as i8 as u8);
+    [
+        tensor(made(&weight.name, "values"), INT8, &weight.dims, integers.collect()),
+        tensor(
+            made(&weight.name, "scales"),
+            FLOAT,
+            &weight.dims[1..],
+            scales.iter().flat_map(|scale| scale.to_le_bytes()).collect(),
+        ),
+    ]
+}
+
+fn constants() -> [Tensor; 5] {
+    let float = |name, value: f32| tensor(made("", name), FLOAT, &[], value.to_le_bytes().into());
+    let (zero, last) = (tensor(made("", "zero"), UINT8, &[], vec![128]), (-1i64).to_le_bytes().into());
+    [
+        float("one", 1.0),
+        float("step", LARGEST_VALUE.recip()),
+        float("tiny", TINY),
+        zero,
+        tensor(made("", "last"), INT64, &[1], last),
+    ]
+}
+
+/// The nodes that turn each row of `floats` into integers and a scale.
+fn rounding(floats: &str, opset: i64) -> Vec<Node> {
+    let [sizes, largest, steps, scales, inverse, scaled, values] =
+        ["sizes", "largest", "steps", "scales", "inverse", "scaled", "values"].map(|what| made(floats, what));
+    let [one, step, tiny, zero, last] = ["one", "step", "tiny", "zero", "last"].map(|what| made("", what));
+    let axes = Attribute { name: "axes".into(), ints: vec![-1], r#type: 7, ..Attribute::default() };
+    vec![
+        node("Abs", &[floats], &sizes),
+        match opset < AXES_AS_INPUT {
+            true => Node { attribute: vec![axes], ..node("ReduceMax", &[&sizes], &largest) },
+            false => node("ReduceMax", &[&sizes, &last], &largest),
+        },
+        node("Mul", &[&largest, &step], &steps),
+        node("Add", &[&steps, &tiny], &scales),
+        node("Reciprocal", &[&scales], &inverse),
+        node("Mul", &[floats, &inverse], &scaled),
+        node("QuantizeLinear", &[&scaled, &one, &zero], &values),
+    ]
+}

@@ -80,18 +80,10 @@ class Clients:
         with ThreadPoolExecutor(IN_FLIGHT) as threads:
             return await asyncio.gather(*(asyncio.wrap_future(threads.submit(post, body)) for body in bodies))
 
-    async def take(self, reference: Any) -> bytes:
-        """Reads an object, and deletes it."""
-        offer, data = await self.live.ask("blob.get", reference), bytearray()
-        while len(data) < offer["size"]:
-            data += (await self.live.client.request(offer["subject"], timeout=TIMEOUT_S)).data
-        await self.live.ask("blob.delete", reference)
-        return bytes(data)
-
     async def speak_nats(self, texts: Sequence[str]) -> list[bytes]:
         async def speak(text: str) -> bytes:
             result = await self.run_nats("voice", json.dumps({"text": text}).encode(), {})
-            return await self.take(result["output_ref"])
+            return await self.live.take(result["output_ref"])
 
         return await in_flight(speak, texts)
 

@@ -21,7 +21,7 @@ import safetensors.numpy
 from farm import SOURCE, Farm
 from huggingface_hub import hf_hub_download
 from PIL import Image
-from tokenizers import Tokenizer  # type: ignore[import-not-found, unused-ignore]
+from tokenizers import Tokenizer
 
 SLOTS = len(os.sched_getaffinity(0))
 THREADS = ThreadPoolExecutor(SLOTS)

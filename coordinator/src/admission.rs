@@ -99,6 +99,7 @@ pub async fn admit(
         is_retry: false,
         after: options.after_job,
         idle,
+        attaches_output: lane.way == Way::Run && options.attach == Some(Switch::On),
     };
     spec.follow_trace(options.traceparent.as_deref().and_then(Context::parse).unwrap_or_else(Context::new_trace));
     let span = spec.traced().map(|parent| parent.span(Service::Coordinator, "admit", admitted_us));

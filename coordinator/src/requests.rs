@@ -30,7 +30,8 @@ pub async fn serve(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>
         let state = state.clone();
         endpoints.push(state.requests.clone().track_future(async move {
             let take = |message| {
-                state.requests.spawn(handle(state.clone(), endpoint, message));
+                // Spawning copies its future several times.
+                state.requests.spawn(Box::pin(handle(state.clone(), endpoint, message)));
                 std::future::ready(())
             };
             state.draining.run_until_cancelled(requests.by_ref().for_each(take)).await;
@@ -95,7 +96,7 @@ async fn handle(state: Arc<State>, endpoint: usize, mut message: Message) {
     let answer = match state
         .open
         .enter(message.length)
-        .and_then(|place| Ok((place, Options::from_headers(message.headers.as_ref())?)))
+        .and_then(|place| Ok((place, Box::new(Options::from_headers(message.headers.take().as_ref())?))))
     {
         Ok((_place, options)) => {
             answer(&state, &caller, names.strip(&message.subject).unwrap_or_default(), options, message.payload).await
@@ -119,7 +120,7 @@ pub async fn answer(
     state: &Arc<State>,
     caller: &Caller<'_>,
     request: &str,
-    mut options: Options,
+    mut options: Box<Options>,
     body: Bytes,
 ) -> Result<Bytes, Failure> {
     let verb = ["run", "submit", "job.retry"].into_iter().find(|verb| trace::is_on() && request.starts_with(verb));
@@ -131,12 +132,12 @@ pub async fn answer(
         let span = Context::enter(options.traceparent.as_deref().and_then(Context::parse), Service::Coordinator, name)
             .kind(SpanKind::Server);
         options.traceparent = Some(span.own.traceparent());
-        model.iter().fold(span, Span::of_model)
+        Box::new(model.iter().fold(span, Span::of_model))
     });
     let answer = route(state, caller, request, options, body).await;
     if let Some(span) = span.filter(|span| span.own.is_sampled) {
         let result = answer.clone().and_then(|reply| JobResult::decode(&reply)).unwrap_or_else(JobResult::refusal);
-        result.id.iter().fold(span, Span::of_job).failed_if(result.error.map(|failure| failure.code)).send();
+        result.id.iter().fold(*span, Span::of_job).failed_if(result.error.map(|failure| failure.code)).send();
     }
     answer
 }
@@ -146,17 +147,17 @@ async fn route(
     state: &Arc<State>,
     caller: &Caller<'_>,
     request: &str,
-    options: Options,
+    options: Box<Options>,
     body: Bytes,
 ) -> Result<Bytes, Failure> {
     let (verb, rest) = request.split_once('.').unwrap_or((request, ""));
     match (verb, rest.split_once('.')) {
         ("run", _) => runs::run(state, caller, rest, options, body).await,
-        ("submit", _) => Box::pin(submitted::submit(state, rest, options, body)).await,
+        ("submit", _) => Box::pin(submitted::submit(state, rest, *options, body)).await,
         ("job", Some(("get", id))) => Box::pin(submitted::get(state, &id.parse()?)).await,
         ("job", Some(("wait", id))) => Box::pin(submitted::wait(state, caller, &id.parse()?, &options)).await,
         ("job", Some(("cancel", id))) => Box::pin(submitted::cancel(state, &id.parse()?)).await,
-        ("job", Some(("retry", id))) => Box::pin(submitted::retry(state, &id.parse()?, options)).await,
+        ("job", Some(("retry", id))) => Box::pin(submitted::retry(state, &id.parse()?, *options)).await,
         ("job", Some(("delete", id))) => Box::pin(submitted::delete(state, &id.parse()?)).await,
         ("job", Some(("input", id))) => Box::pin(submitted::input(state, &id.parse()?)).await,
         ("blob", _) => Box::pin(transfers::answer(state, rest, &body)).await,

@@ -71,7 +71,7 @@ pub async fn run(
     state: &State,
     caller: &Caller<'_>,
     model: &str,
-    options: Options,
+    options: Box<Options>,
     body: Bytes,
 ) -> Result<Bytes, Failure> {
     if options.parts.is_some() {
@@ -83,9 +83,10 @@ pub async fn run(
     let (heartbeats, next_chunk) =
         (options.heartbeat == Some(Switch::On), options.after.unwrap_or(0).saturating_add(1));
     let (stream, heartbeat) = (options.stream, options.heartbeat);
-    let admitted = admit(state, Way::Run, model, options, body).await?;
+    // Boxed, like all that is brief or rare: a smaller task is quicker, with thousands waiting.
+    let admitted = Box::pin(admit(state, Way::Run, model, *options, body)).await?;
     if admitted.lane.is_of_groups() {
-        let options = Options { stream, heartbeat, after: Some(next_chunk - 1), ..Options::default() };
+        let options = Box::new(Options { stream, heartbeat, after: Some(next_chunk - 1), ..Options::default() });
         return Box::pin(submitted::run_range(state, caller, admitted, &options)).await;
     }
     let Admitted { lane, job: Job { spec, .. }, .. } = &admitted;
@@ -154,7 +155,7 @@ impl Run<'_> {
             if let Some(Flight::First(lead)) = &mut flight {
                 lead.output = Some(output.clone());
             }
-            cache.keep(key, output).await;
+            Box::pin(cache.keep(key, output)).await;
         } else if key.is_some() && reuse == Reuse::Never {
             cache.note_random(&lane.digest);
         }
@@ -210,7 +211,7 @@ impl Run<'_> {
                     // A job that is run again repeats its chunks.
                     if seq == self.next_chunk {
                         self.next_chunk += 1;
-                        self.caller.chunk(seq, reply).await;
+                        Box::pin(self.caller.chunk(seq, reply)).await;
                     }
                 }
                 Ok(Report { news: News::Listening { subject, taken }, .. }) => match &mut self.relay {
@@ -222,13 +223,13 @@ impl Run<'_> {
                 }
                 Ok(Report { news: News::PutBack { history, pause }, .. }) => {
                     self.history = history;
-                    sleep(pause.min(HEARTBEAT).min(job.spec.time_left())).await;
+                    Box::pin(sleep(pause.min(HEARTBEAT).min(job.spec.time_left()))).await;
                     self.queue().await?;
                 }
                 // It was queued, though that was not confirmed.
                 Err(_) if self.relay.is_some() => {}
                 Err(failure) => {
-                    self.pause_after(failure).await?;
+                    Box::pin(self.pause_after(failure)).await?;
                     self.queue().await?;
                 }
             }
@@ -240,7 +241,7 @@ impl Run<'_> {
         let lane = loop {
             match lanes.lane(&self.admitted.lane).await {
                 Ok(lane) => break lane,
-                Err(failure) => self.pause_after(failure).await?,
+                Err(failure) => Box::pin(self.pause_after(failure)).await?,
             }
         };
         if let Some(waiting) = runs.waiting.lock().unwrap().get_mut(&self.admitted.job.spec.id) {

@@ -3,6 +3,9 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, Interval, MissedTickBehavior};
+
+use crate::limits::HEARTBEAT;
 
 /// Microseconds since 1970.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,6 +50,14 @@ impl std::fmt::Display for Timestamp {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         humantime::format_rfc3339_seconds((*self).into()).fmt(f)
     }
+}
+
+/// Ticks on the clock's whole seconds, so that an idle process, and its server, wake once for all their chores.
+pub fn heartbeats() -> Interval {
+    let until_next = HEARTBEAT - Duration::from_micros(Timestamp::now().0 % HEARTBEAT.as_micros() as u64);
+    let mut beats = tokio::time::interval_at(Instant::now() + until_next, HEARTBEAT);
+    beats.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    beats
 }
 
 /// Milliseconds, to the microsecond.

@@ -25,7 +25,7 @@ pub enum ToRunner {
     /// The only order: run a built-in graph.
     Trial(Runtime),
     /// The first order. The payload is the manifest.
-    Load(LoadOrder),
+    Load(Box<LoadOrder>),
     /// The payload is the input.
     Job(JobOrder),
     /// The payload is more of a live job's input. An empty one ends it.

@@ -46,6 +46,8 @@ pub struct JobSpec {
     pub span: Option<u64>,
     /// Makes it a live session, which waits this long for a piece.
     pub idle: Option<Duration>,
+    #[serde(default)]
+    pub attaches_output: bool,
 }
 
 impl JobSpec {

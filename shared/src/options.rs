@@ -88,6 +88,8 @@ options! {
     /// A range starts when this job has ended, and leaves out the frames that failed in it.
     after_job: JobId = "Ortyard-After-Job",
     heartbeat: Switch = HEARTBEAT_HEADER,
+    /// On `run`: an output that is not JSON follows the result in the same message, if it fits.
+    attach: Switch = "Ortyard-Attach",
     live: Switch = LIVE_HEADER,
     /// How long a live session waits for a piece.
     idle: Span = "Ortyard-Idle",

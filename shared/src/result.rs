@@ -55,6 +55,11 @@ pub struct JobResult {
     pub timings: Option<Timings>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_ref: Option<BlobRef>,
+    /// The output is so many bytes after the result's JSON.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attached_bytes: Option<usize>,
+    #[serde(skip)]
+    pub attached: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<Box<RawValue>>,
 }
@@ -121,8 +126,21 @@ impl JobResult {
         json.into()
     }
 
+    pub fn encode_with_attached(&mut self, output: &[u8]) -> Bytes {
+        self.attached_bytes = Some(output.len());
+        [&self.encode(), output].concat().into()
+    }
+
+    /// Leaves out anything attached.
     pub fn decode(json: &[u8]) -> Result<Self, Failure> {
-        serde_json::from_slice(json).map_err(|error| Failure::unavailable("read a result", error))
+        Self::deserialize(&mut serde_json::Deserializer::from_slice(json))
+            .map_err(|error| Failure::unavailable("read a result", error))
+    }
+
+    pub fn decode_with_attached(reply: &Bytes) -> Result<Self, Failure> {
+        let mut result = Self::decode(reply)?;
+        result.attached = result.attached_bytes.take().map(|bytes| reply.slice(reply.len().saturating_sub(bytes)..));
+        Ok(result)
     }
 }
 

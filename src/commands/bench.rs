@@ -195,11 +195,11 @@ impl Load {
         while sent < end {
             let number = self.sent.fetch_add(1, Relaxed);
             let reply = self.call(number).await.unwrap_or_else(|failure| JobResult::refusal(failure).encode());
-            let (reply, answered) = (String::from_utf8_lossy(&reply), Instant::now());
+            let (reply, answered) = (str::from_utf8(&reply).unwrap_or_default(), Instant::now());
             // Parsing each reply would take the cores from what is measured. This also finds failed items.
-            if reply.contains(r#""error":{"#) || !self.is_as_before(number, &reply) {
+            if reply.is_empty() || reply.contains(r#""error":{"#) || !self.is_as_before(number, reply) {
                 sample.errors += 1;
-                sample.first_error.get_or_insert_with(|| reply.into_owned());
+                sample.first_error.get_or_insert_with(|| reply.to_owned());
             } else if (start..end).contains(&answered) {
                 sample.latencies.push(answered - sent);
             }

@@ -19,7 +19,7 @@ mod submit;
 mod up;
 pub mod worker;
 
-use clap::Subcommand;
+use clap::{CommandFactory, Subcommand};
 use ortyard_shared::operator::Order;
 use ortyard_shared::{Code, Failure, trace};
 
@@ -71,9 +71,17 @@ pub enum Command {
     Runtime(runtime::Runtime),
     /// Measure a model's throughput and latency through NATS
     Bench(bench::Bench),
+    /// Print the script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
     /// The child process of a worker
     #[command(hide = true)]
     Runner,
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut crate::Arguments::command(), "ortyard", &mut script);
+    crate::print::line(String::from_utf8(script)?)
 }
 
 impl Command {
@@ -91,6 +99,7 @@ impl Command {
             Self::Runner => return ortyard_runner::serve(),
             Self::Runtime(runtime) => return runtime.execute(global),
             Self::Credentials(command) => return command.execute(global),
+            Self::Completions { shell } => return print_completions(shell),
             Self::Permissions(role) => return access::permissions(global, role),
             _ => {}
         }
@@ -130,7 +139,11 @@ impl Command {
                 Self::Worker(flags) => worker::execute(global, flags).await,
                 Self::Doctor(doctor) => doctor.execute(global).await,
                 Self::Bench(bench) => bench.execute(global).await,
-                Self::Runner | Self::Runtime(_) | Self::Credentials(_) | Self::Permissions(_) => {
+                Self::Runner
+                | Self::Runtime(_)
+                | Self::Credentials(_)
+                | Self::Permissions(_)
+                | Self::Completions { .. } => {
                     unreachable!("they only block")
                 }
             }

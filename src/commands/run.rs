@@ -133,7 +133,8 @@ impl Run {
             !self.output.files().iter().any(|out| self.inputs.contains(out)),
             "the output would replace an input; name another file"
         );
-        let journal = self.output.file().filter(|_| !self.makes_pictures()).map(Journal::open).transpose()?;
+        let journal =
+            self.output.file().filter(|_| self.output.binary_type().is_none()).map(Journal::open).transpose()?;
         Ok(Work::Bytes(journal, self.output.open(global.json)?))
     }
 

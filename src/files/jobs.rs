@@ -204,7 +204,8 @@ impl Reader {
                 .into_iter()
                 .try_for_each(|body| send(None, Ok(body), None));
         }
-        let (name, mut body) = (super::inputs::unpacked(path), Vec::new());
+        let size = path.metadata().map_or(0, |file| file.len()).min(MAX_BLOB_BYTES as u64);
+        let (name, mut body) = (super::inputs::unpacked(path), Vec::with_capacity(size as usize + 1));
         let binary =
             picture::Format::of_path(name)
                 .map(picture::Format::media_type)

@@ -3,12 +3,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use ortyard_provision::host::{cards, memory};
 use ortyard_shared::advert::{Advert, Slots, WorkerState};
 use ortyard_shared::caller::json;
+use ortyard_shared::clock::heartbeats;
 use ortyard_shared::limits::HEARTBEAT;
 use ortyard_shared::{VERSION, bundle};
 
@@ -16,6 +17,7 @@ use crate::State;
 
 /// The heartbeats over which the rate is taken.
 const RATE_BEATS: usize = 5;
+const MEMORY_TRUSTED: Duration = Duration::from_secs(5);
 const TALLIES_A_MESSAGE: usize = 64;
 
 /// The count of finished jobs at the last few heartbeats.
@@ -60,6 +62,14 @@ pub async fn take_leave(state: &State) {
     state.farm.tell(state.farm.names.adverts(), json(&Advert { state: WorkerState::Stopped, ..advert(state) })).await;
 }
 
+/// Reading it is most of what an idle worker does.
+fn free_ram() -> u64 {
+    static LAST: Mutex<Option<(Instant, u64)>> = Mutex::new(None);
+    let mut last = LAST.lock().unwrap();
+    last.take_if(|(read, _)| read.elapsed() > MEMORY_TRUSTED);
+    last.get_or_insert_with(|| (Instant::now(), memory::free_ram())).1
+}
+
 fn advert(state: &State) -> Advert {
     let (runners, jobs_done, held) = (state.models.runners(), state.jobs_done.load(Relaxed), state.models.gate.slots());
     let worker_state = match state.mode.is_draining() {
@@ -80,7 +90,7 @@ fn advert(state: &State) -> Advert {
         gpu_problem: state.device.gpu_problem.clone(),
         runtime_version: state.device.runtime_version.clone(),
         cards: state.device.card.iter().map(cards::refreshed).collect(),
-        memory_free: memory::free_ram(),
+        memory_free: free_ram(),
         pool: state.pool.clone(),
         allowed_paths: state.models.paths().roots,
         slots: Slots { active, free: if worker_state == WorkerState::Ready { held.total - active } else { 0 }, ..held },
@@ -94,8 +104,7 @@ fn advert(state: &State) -> Advert {
 
 pub async fn keep_advertising(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
     let mut roll_calls = state.farm.nats.subscribe(state.farm.names.roll_call()).await?;
-    let mut heartbeat = tokio::time::interval(HEARTBEAT);
-    heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let mut heartbeat = heartbeats();
     Ok(async move {
         loop {
             tokio::select! {

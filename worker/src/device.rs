@@ -48,7 +48,8 @@ pub async fn inspect(library: &Path) -> Result<String, Failure> {
 pub async fn run_once(library: &Path, manifest: &Manifest, folder: PathBuf, input: Bytes) -> Result<Bytes, Failure> {
     let runtime = Runtime { library: library.to_owned(), cuda: None };
     let order = LoadOrder { runtime, arena_bytes: None, folder, slots: 1, cores: 1, paths: Default::default() };
-    let runner = Runner::start(ToRunner::Load(order), manifest.encode().into(), Box::new(|_, _| {}), drop).await?;
+    let runner =
+        Runner::start(ToRunner::Load(Box::new(order)), manifest.encode().into(), Box::new(|_, _| {}), drop).await?;
     let mut job = runner.send(|ticket| JobOrder { ticket, ..JobOrder::default() }, None, input);
     let output = loop {
         match job.next().await {

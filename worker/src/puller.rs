@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use async_nats::{Message, StatusCode, jetstream};
 use futures_util::{FutureExt, StreamExt};
 
+use ortyard_shared::clock::heartbeats;
 use ortyard_shared::lane::{Announcement, Lane, Way};
 use tokio::sync::mpsc::{self, UnboundedSender};
 
@@ -72,7 +73,7 @@ pub async fn pull(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>>
         pulls_made: 0,
         finished,
     };
-    let mut tick = tokio::time::interval(PULL_LOST / 2);
+    let mut tick = heartbeats();
     Ok(async move {
         // A drain waits for open pulls too, or what they bring would wait out its lease.
         let mut pulling = None;

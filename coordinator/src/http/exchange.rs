@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryFutureExt};
 use ortyard_shared::blobs::check_size;
 use ortyard_shared::caller::Caller;
-use ortyard_shared::options::Options;
+use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Code, Failure, Name};
 
@@ -109,7 +109,7 @@ impl FromRequest<Arc<State>> for Asked {
 impl Asked {
     async fn answer(&mut self, request: &str) -> Result<Bytes, Failure> {
         let (caller, options) = (Caller::new(&self.state.farm.nats, None), std::mem::take(&mut self.options));
-        requests::answer(&self.state, &caller, request, options, std::mem::take(&mut self.body)).await
+        requests::answer(&self.state, &caller, request, Box::new(options), std::mem::take(&mut self.body)).await
     }
 
     /// `request` is a subject without the prefix.
@@ -117,12 +117,14 @@ impl Asked {
         to_its_end(&self.state.clone(), async move { self.answer(&request).await }).await
     }
 
-    /// The result of a `run`, and its output if that was in the object store, where nobody else will read it.
+    /// The result of a `run`, and its output if that is not in it. Nobody else will read one in the object store.
     pub async fn run_whole(mut self, model: &str) -> Result<(JobResult, Option<Bytes>), Failure> {
         let request = format!("run.{model}");
+        self.options.attach = Some(Switch::On);
         to_its_end(&self.state.clone(), async move {
-            let mut result = JobResult::decode(&self.answer(&request).await?)?;
-            let Some(blob) = result.output_ref.take() else { return Ok((result, None)) };
+            let mut result = JobResult::decode_with_attached(&self.answer(&request).await?)?;
+            let (attached, object) = (result.attached.take(), result.output_ref.take());
+            let Some(blob) = object else { return Ok((result, attached)) };
             let output = Box::pin(self.state.blobs().read(&blob)).await;
             Box::pin(self.state.blobs().delete(&blob.name)).await?;
             Ok((result, Some(output?)))

@@ -103,7 +103,7 @@ async fn events(Path(id): Path<String>, mut asked: Asked) -> Answer {
         let caller = Caller::to_channel(&asked.state.farm.nats, sender.clone());
         let request = format!("job.wait.{id}");
         let answer = tokio::select! {
-            answer = requests::answer(&asked.state, &caller, &request, asked.options.clone(), Bytes::new()) => answer,
+            answer = requests::answer(&asked.state, &caller, &request, Box::new(asked.options.clone()), Bytes::new()) => answer,
             () = sender.closed() => Ok(Bytes::new()),
         };
         // Its place is held for as long as it waits.

@@ -20,12 +20,13 @@ pub enum Source {
 pub fn open(order: &JobOrder, body: Bytes, streams: bool) -> Result<(Bytes, Source), Failure> {
     let Some(path) = &order.file else { return Ok((body.clone(), Source::Body(body))) };
     let open = || {
-        let mut body = Vec::new();
-        match streams {
-            true => File::open(path)?.take(MIB as u64).read_to_end(&mut body)?,
-            false => File::open(path)?.read_to_end(&mut body)?,
+        let (file, mut start) = (File::open(path)?, Vec::new());
+        let body = match streams {
+            true => File::open(path)?.take(MIB as u64).read_to_end(&mut start).map(|_| start.into())?,
+            // SAFETY: the worker has written it whole, and only removes it.
+            false => Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?),
         };
-        io::Result::Ok((body.into(), Source::File(File::open(path)?)))
+        io::Result::Ok((body, Source::File(file)))
     };
     open().map_err(|error| Failure::unavailable("read the input from the worker's disk", error))
 }

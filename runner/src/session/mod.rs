@@ -103,9 +103,19 @@ impl Session {
     pub fn run(&self, inputs: &[Tensor], outputs: &[&str]) -> Result<Vec<Tensor>, Failure> {
         let run = || {
             let (allocator, mut tensors) = (Allocator::default(), Vec::with_capacity(outputs.len()));
-            let values: Vec<DynValue> =
-                inputs.iter().map(|tensor| to_value(tensor, &allocator)).collect::<Result<_, _>>()?;
-            let named = inputs.iter().map(|tensor| tensor.name.as_str()).zip(values.iter().map(AsPointer::ptr));
+            let (mut borrowed, mut copied) = (Vec::new(), Vec::new());
+            for tensor in inputs {
+                match large_floats(tensor) {
+                    Some(floats) => {
+                        borrowed.push((&*tensor.name, TensorRef::from_array_view((&tensor.shape[..], floats))?))
+                    }
+                    None => copied.push((&*tensor.name, to_value(tensor, &allocator)?)),
+                }
+            }
+            let named = borrowed
+                .iter()
+                .map(|(name, value)| (*name, value.ptr()))
+                .chain(copied.iter().map(|(name, value)| (*name, value.ptr())));
             for (name, value) in outputs.iter().zip(self.call(named, outputs, &allocator)?) {
                 read_value(name, &value, &mut tensors)?;
             }
@@ -199,6 +209,12 @@ impl Session {
 
 fn unsupported(output: &str) -> ort::Error {
     ort::Error::new(format!("its output `{output}` cannot be written as tensors"))
+}
+
+/// Those of a tensor that is worth not copying.
+fn large_floats(tensor: &Tensor) -> Option<&[f32]> {
+    let Elements::Packed(bytes) = &tensor.data else { return None };
+    bytemuck::try_cast_slice(bytes).ok().filter(|_| tensor.datatype == Datatype::Fp32 && bytes.len() > 64 << 10)
 }
 
 fn to_value(tensor: &Tensor, allocator: &Allocator) -> ort::Result<DynValue> {

@@ -109,7 +109,7 @@ impl Client {
         options: &Options,
         on_chunk: impl FnMut(Bytes),
     ) -> Result<Finished, Failure> {
-        let mut options = Options { heartbeat: Some(Switch::On), ..traced(options) };
+        let mut options = Options { heartbeat: Some(Switch::On), attach: Some(Switch::On), ..traced(options) };
         let (body, uploaded) = self.place_input(input.into(), &mut options).await?;
         let (mut retries, mut on_reply) = (Retries::default(), only_chunks(on_chunk));
         let outcome = loop {
@@ -290,7 +290,10 @@ impl Client {
     }
 
     pub async fn fetch_output(&self, mut result: JobResult) -> Result<Finished, Failure> {
-        let output = self.inline_or_object(result.output.take(), result.output_ref.as_ref()).await?;
+        let output = match result.attached.take() {
+            Some(attached) => attached,
+            None => self.inline_or_object(result.output.take(), result.output_ref.as_ref()).await?,
+        };
         Ok(Finished { result, output })
     }
 
@@ -382,8 +385,8 @@ fn parsed<T: DeserializeOwned>(reply: &[u8]) -> Result<T, Failure> {
 }
 
 /// Reads a reply; a refusal, which has no id, becomes `Err`.
-fn accepted(reply: &[u8]) -> Result<JobResult, Failure> {
-    match JobResult::decode(reply)? {
+fn accepted(reply: &Bytes) -> Result<JobResult, Failure> {
+    match JobResult::decode_with_attached(reply)? {
         JobResult { id: None, error: Some(failure), .. } => Err(failure),
         result => Ok(result),
     }

@@ -66,7 +66,8 @@ impl Connection {
         let nats = options
             .name(format!("ortyard-{role}"))
             .ping_interval(if role == "client" { CLIENT_PING } else { FARM_PING })
-            .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(20) as u64))
+            // The first connection is an attempt too.
+            .reconnect_delay_callback(|attempt| Duration::from_millis(50 * attempt.saturating_sub(1).min(20) as u64))
             .event_callback(move |event| {
                 // A command says so in its own error.
                 if !(Denials::note(&denials, &event) && role == "client") {

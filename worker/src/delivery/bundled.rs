@@ -60,7 +60,8 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
         caller.tell(&job.spec.id, news, reply, waited.unwrap_or_default());
         slot_time
     };
-    let (mut running, mut total) = (jobs.into_iter().map(run).collect::<FuturesUnordered<_>>(), Some(Duration::ZERO));
+    let (mut running, mut total) =
+        (jobs.into_iter().map(|job| Box::pin(run(job))).collect::<FuturesUnordered<_>>(), Some(Duration::ZERO));
     while let Some(slot_time) = running.next().await {
         total = total.zip(slot_time).map(|(total, more)| total.saturating_add(more));
     }

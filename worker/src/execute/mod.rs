@@ -286,6 +286,9 @@ impl<L: Listener> Execution<'_, L> {
                 }
                 result.encode_with_output(json)
             }
+            Ok((_, bytes)) if spec.attaches_output && bytes.len() <= state.farm.inline_limit() => {
+                result.encode_with_attached(bytes)
+            }
             Ok((_, bytes)) => {
                 result.output_ref = Some(Box::pin(Bucket::blobs(&state.farm).put_new("output", &bytes[..])).await?);
                 result.encode()

@@ -18,7 +18,7 @@ pub struct Timeline {
     pub loaded: Option<(Timestamp, Option<LoadTimes>)>,
     pub in_runner: Option<Stages>,
     /// The try's own, and its parent.
-    span: Option<(Span, Context)>,
+    span: Option<Box<(Span, Context)>>,
 }
 
 /// Each try of a job has one, beside those of the others.
@@ -35,12 +35,12 @@ pub fn span_of_try(parent: Context, lane: &Lane, job: &JobSpec, worker: Option<&
 impl Timeline {
     pub fn begin(lane: &Lane, job: &JobSpec, worker: &Name, queued: Timestamp) -> Self {
         let began = Timestamp::now();
-        let span = job.traced().map(|parent| (span_of_try(parent, lane, job, Some(worker), began), parent));
+        let span = job.traced().map(|parent| Box::new((span_of_try(parent, lane, job, Some(worker), began), parent)));
         Self { queued, began, loaded: None, in_runner: None, span }
     }
 
     pub fn context(&self) -> Option<Context> {
-        self.span.as_ref().map(|(span, _)| span.own)
+        self.span.as_deref().map(|(span, _)| span.own)
     }
 
     /// A job waits for a slot twice, to be read and to be run, so that wait has the reading within it.
@@ -70,7 +70,7 @@ impl Timeline {
 
     /// All its spans go together, so that a worker that is killed leaves none without its parent.
     pub fn send(&mut self, attempt: u32, failure: Option<Code>) {
-        let Some((span, parent)) = self.span.take() else { return };
+        let Some((span, parent)) = self.span.take().map(|spans| *spans) else { return };
         let (own, began) = (span.own, self.began);
         parent.span(Service::Worker, "queue wait", self.queued).send_until(began);
         if let Some((ready, times)) = self.loaded {

@@ -96,7 +96,7 @@ impl Models {
         let mut crashes = 0;
         let runner = loop {
             match Runner::start(
-                ToRunner::Load(order.clone()),
+                ToRunner::Load(Box::new(order.clone())),
                 manifest.encode().into(),
                 Box::new(self.batch_counter(model)),
                 self.mourner(model),

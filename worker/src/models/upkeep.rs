@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use ortyard_shared::limits::HEARTBEAT;
+use ortyard_shared::clock::heartbeats;
 use ortyard_shared::model_store::unknown_model;
 use ortyard_shared::{Digest, Failure, Name};
 
@@ -24,9 +24,10 @@ pub async fn keep_up(state: Arc<State>) -> anyhow::Result<impl Future<Output = (
     let mut changes = state.farm.nats.subscribe(state.farm.names.model_changes()).await?;
     let (mut preloaded, mut read) = (state.models.read_preloaded(&[]).await, Instant::now());
     state.models.preload(&preloaded).await;
+    let mut tick = heartbeats();
     Ok(async move {
         loop {
-            let has_changed = tokio::time::timeout(HEARTBEAT, changes.next()).await.is_ok();
+            let has_changed = tokio::select! { Some(_) = changes.next() => true, _ = tick.tick() => false };
             if has_changed || read.elapsed() > NAMES_TRUSTED {
                 (preloaded, read) = (state.models.read_preloaded(&preloaded).await, Instant::now());
             }

@@ -9,7 +9,7 @@ use std::{env, io};
 use ortyard_provision::child::tie_to_parent;
 use ortyard_provision::host::libraries::SEARCH_VARIABLE;
 use ortyard_provision::install::onnxruntime::NO_TELEMETRY_VARIABLE;
-use ortyard_shared::frames::{LoadOrder, ToRunner};
+use ortyard_shared::frames::ToRunner;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};
 
@@ -22,9 +22,12 @@ pub fn spawn(first: &ToRunner) -> io::Result<Child> {
     let mut command = Command::new(if cfg!(target_os = "linux") { Path::new("/proc/self/exe") } else { &program });
     #[cfg(unix)]
     command.arg0(&program);
-    if let ToRunner::Trial(runtime) | ToRunner::Load(LoadOrder { runtime, .. }) = first
-        && let Some(cuda) = &runtime.cuda
-    {
+    let cuda = match first {
+        ToRunner::Trial(runtime) => runtime.cuda.as_ref(),
+        ToRunner::Load(order) => order.runtime.cuda.as_ref(),
+        _ => None,
+    };
+    if let Some(cuda) = cuda {
         // By its UUID, because CUDA and NVML number cards differently.
         command.env("CUDA_VISIBLE_DEVICES", &cuda.card_uuid);
         let inherited = env::var_os(SEARCH_VARIABLE);

@@ -1,6 +1,7 @@
 """Shows that throughput grows with the number of workers, and that one slow worker holds up no more than its own job.
 
-The workers are the real code, with runners that only wait: `cargo build -p ortyard-worker --example waiting_worker`.
+The workers are the real code, with runners that only wait. Build them with
+`cargo build --release -p ortyard-worker --example waiting_worker`.
 Exits with 1 below 95% of linear. Needs onnx and nats-py.
 """
 
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from farm import Farm, farm
 
-WORKER = Path(__file__).parent.parent / "target/debug/examples/waiting_worker"
+WORKER = Path(__file__).parent.parent / "target/release/examples/waiting_worker"
 JOB = {"inputs": [{"name": "x", "shape": [1], "datatype": "FP32", "data": [1]}]}
 LEAST_SHARE, SLOWER = 0.95, 10
 
@@ -51,7 +52,7 @@ async def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 10, 50, 200])
     parser.add_argument("--wait-ms", type=int, default=1000)
-    parser.add_argument("--jobs-each", type=int, default=12)
+    parser.add_argument("--jobs-each", type=int, default=20)
     parser.add_argument("--program", type=Path, default=WORKER)
     given = parser.parse_args()
     wait_s, started, shares = given.wait_ms / 1000, 0, []
@@ -61,8 +62,8 @@ async def main() -> bool:
             for _ in range(count - started):
                 await stack.enter_async_context(worker(live, given.program, given.wait_ms))
             started = count
-            await ends(live, "run", 2 * count)
             for way in "run", "submit":
+                await ends(live, way, count)
                 took = (await ends(live, way, count * given.jobs_each))[-1]
                 shares.append(given.jobs_each * wait_s / took)
                 print(f"{count} workers, {way}: {count * given.jobs_each / took:.1f}/s, {shares[-1]:.1%} of linear")

@@ -1,11 +1,12 @@
 //! The `ortyard` command line. No queue or model logic lives here.
 
 mod commands;
+mod described;
 mod doctor;
 mod farm;
 mod files;
 mod flags;
-mod precision;
+
 mod print;
 mod signals;
 

@@ -11,7 +11,7 @@ folder=$target/dist/$name
 rm -rf "$folder"
 mkdir -p "$folder/completions" "$folder/examples"
 cp -R "$binary" README.md CHANGELOG.md LICENSE-* docs "$folder"
-cp examples/sentences.txt "$folder/examples"
+find examples -maxdepth 1 -type f -exec cp {} "$folder/examples" \;
 "$binary" completions bash >"$folder/completions/ortyard.bash"
 "$binary" completions zsh >"$folder/completions/_ortyard"
 "$binary" completions fish >"$folder/completions/ortyard.fish"

@@ -73,7 +73,9 @@ class Ortyard(System):
         flags += ["--submit"] if self.submit else []
         flags += [f"--texts={self.workload.file}"] if self.workload.file else []
         # It fails after printing its figures if it has counted errors.
-        done = subprocess.run([*self.command, "bench", self.model, *flags], stdout=subprocess.PIPE, check=False)
+        done = subprocess.run(
+            [*self.command, "bench", self.model, "--check", *flags], stdout=subprocess.PIPE, check=False
+        )
         assert done.stdout, "ortyard bench failed"
         figures = json.loads(done.stdout.splitlines()[0])
         self.check.count(figures["jobs"] + figures["errors"], figures["errors"])

@@ -89,7 +89,7 @@ impl<'a> Candidate<'a> {
                 .with_context(|| format!("{kept}, which cannot be read"))?
                 .len();
             ensure!(size >= least_size, "{kept}, which is cut short: it has {size} of {least_size} bytes");
-            paths.insert(format!("{GRAPH_FOLDER}/{name}"), path);
+            paths.insert(stored_name(location), path);
         }
         ensure!(
             paths.insert(GRAPH_FILE.to_owned(), self.graph_path.clone()).is_none(),
@@ -135,6 +135,11 @@ pub fn describe(source: &dyn ModelSource, wishes: &Wishes) -> anyhow::Result<(Ma
     ))
 }
 
+/// In a manifest, of a file of weights.
+fn stored_name(location: &str) -> String {
+    format!("{GRAPH_FOLDER}/{}", location.trim_start_matches("./"))
+}
+
 fn entry(path: &Path) -> anyhow::Result<FileEntry> {
     let entry = || std::io::Result::Ok(FileEntry { digest: Digest::of_file(path)?, size: path.metadata()?.len() });
     entry().with_context(|| format!("cannot read {}", path.display()))
@@ -148,9 +153,11 @@ pub fn in_int8(manifest: &Manifest, paths: &Paths, graph: &Path) -> anyhow::Resu
         "--precision is for `embed` models, and this is one for `{}`",
         manifest.capability
     );
-    let external =
-        |location: &str| paths.get(&format!("{GRAPH_FOLDER}/{}", location.trim_start_matches("./"))).cloned();
+    let external = |location: &str| paths.get(&stored_name(location)).cloned();
     std::fs::write(graph, int8::quantised(&paths[GRAPH_FILE], external)?)?;
+    let needed = Vec::from_iter(GraphFacts::read(graph)?.external_files.keys().map(|location| stored_name(location)));
+    paths.retain(|name, _| !name.starts_with(GRAPH_FOLDER) || needed.contains(name));
+    manifest.files.retain(|name, _| paths.contains_key(name));
     manifest.options["int8"] = true.into();
     manifest.files.insert(GRAPH_FILE.to_owned(), entry(graph)?);
     paths.insert(GRAPH_FILE.to_owned(), graph.to_owned());

@@ -19,11 +19,12 @@ use ortyard_shared::options::Options;
 use ortyard_shared::{Code, Failure};
 
 use super::frames;
-use super::model::Described;
+
 use super::streaming::Streaming;
+use crate::described::Described;
 use crate::farm::{FarmSettings, Reach, with_farm};
 use crate::files::frames::{FrameFlags, is_folder};
-use crate::files::inputs::{Format, InputFiles};
+use crate::files::inputs::InputFiles;
 use crate::files::jobs::FileJob;
 use crate::files::journal::{self, Journal, Replay};
 use crate::files::progress::Progress;
@@ -148,8 +149,7 @@ impl Run {
         match work {
             Work::Bytes(journal, mut output) => {
                 let (inputs, options) = (&self.inputs, self.job.options_pinned_to(model));
-                let is_a_list = inputs.paths().iter().any(|path| inputs.format_of(path) == Format::Jsonl);
-                if output.expect(if is_a_list { usize::MAX } else { inputs.paths().len() })? && inputs.are_whole() {
+                if output.expect(inputs.count().unwrap_or(usize::MAX))? && inputs.are_whole() {
                     return Streaming { client, model: &model.name, inputs, options, signals }.run(output).await;
                 }
                 signals.unless_stopped(self.run_all(client, model, output, journal)).await

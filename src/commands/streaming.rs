@@ -76,14 +76,23 @@ impl Streaming<'_> {
             let ended = signals.out_of_time.run_until_cancelled(live).await.context("stopped")?;
             match (ended?, fault) {
                 ((output, Ok(transcript)), None) => (output, Ok(transcript)),
-                // What was said cannot be sent again, so the segments that came are kept.
-                ((output, Err(failure)), None) => return output.finish().and(Err(failure.into())),
-                ((output, _), Some(fault)) => return output.finish().and(Err(fault)),
+                ((output, Err(failure)), None) => return Err(keep(output, failure.into())),
+                ((output, _), Some(fault)) => return Err(keep(output, fault)),
             }
         };
         output.write(&[Record::of_file(path.to_string_lossy().into())], transcript.as_deref())?;
         Ok(output)
     }
+}
+
+/// What was said cannot be sent again, so the segments that came before `error` are kept.
+fn keep(output: Output, error: anyhow::Error) -> anyhow::Error {
+    if output.has_chunks
+        && let Err(also) = output.finish()
+    {
+        tracing::warn!("the segments so far are lost: {also:#}");
+    }
+    error
 }
 
 /// After a signal, only what had been read, or was in the pipe, by then.

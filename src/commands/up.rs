@@ -11,7 +11,8 @@ use ortyard_runner::describe::Wishes;
 use ortyard_shared::roles::Role;
 
 use super::access::join_line;
-use super::model::Described;
+
+use crate::described::Described;
 use crate::farm::{FarmSettings, Reach, Running, with_farm};
 use crate::flags::{Global, GraceFlag, HttpFlags, StoreFlags, WorkerFlags};
 use crate::print;

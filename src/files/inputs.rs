@@ -88,9 +88,14 @@ impl InputFiles {
         &self.files
     }
 
-    /// Whether each file is one text or one recording, and not packed or a list of jobs.
+    /// How many jobs files of speech make. `None` if any is a list of jobs.
+    pub fn count(&self) -> Option<usize> {
+        self.files.iter().all(|path| self.format_of(path) != Format::Jsonl).then_some(self.files.len())
+    }
+
+    /// Whether each file can be sent as it is.
     pub fn are_whole(&self) -> bool {
-        self.files.iter().all(|path| self.format_of(path) != Format::Jsonl && !has_extension(path, &["gz"]))
+        self.count().is_some() && !self.files.iter().any(|path| has_extension(path, &["gz"]))
     }
 
     pub fn contains(&self, other: &Path) -> bool {
@@ -145,7 +150,7 @@ impl InputFiles {
         Fields { text: self.text_field.as_deref().unwrap_or("text"), id: self.id_field.as_deref() }
     }
 
-    pub fn format_of(&self, path: &Path) -> Format {
+    pub(super) fn format_of(&self, path: &Path) -> Format {
         let is = |extensions: &[&str]| has_extension(unpacked(path), extensions);
         self.format.unwrap_or(match () {
             () if is(&["jsonl", "ndjson"]) => Format::Jsonl,

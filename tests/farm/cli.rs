@@ -98,3 +98,11 @@ async fn submit_prints_ids_that_job_wait_takes() {
         );
     }
 }
+
+#[tokio::test]
+async fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = Ran::of(ortyard().args(["completions", shell])).await.succeeded();
+        assert!(script.contains("submit") && script.contains("precision"), "{shell}");
+    }
+}

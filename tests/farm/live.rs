@@ -78,8 +78,11 @@ async fn pieces_of_any_size_give_the_same_text_and_segments_come_while_the_clien
         assert_eq!(words(text), words(STORY[..2].join(" ")));
     }
 
+    farm.write("kept.txt", "old");
+    farm.cli(&["run", "whisper", "-", "-o", "kept.txt", "--overwrite"]).await.fails_with("there is no audio");
+    assert_eq!(std::fs::read_to_string(farm.path("kept.txt")).unwrap(), "old");
     let mut idle = ortyard();
-    idle.args(["run", "whisper", "-", "--rate", "22050", "--idle", "10s", "--server", &farm.url, "-o"])
+    idle.args(["run", "whisper", "-", "--rate", "22050", "--idle", "10s", "--overwrite", "--server", &farm.url, "-o"])
         .arg(farm.path("kept.txt"));
     let mut child = idle.stdin(Stdio::piped()).spawn().unwrap();
     let mut stdin = child.stdin.take().unwrap();

@@ -28,3 +28,43 @@ async fn int8_is_another_model_whose_vectors_are_near_and_do_not_depend_on_their
     let quantised = ["model", "add", MINILM, "--file", "model_quantized.onnx", "--precision", "int8"];
     farm.cli(&quantised).await.fails_with("int8 gains nothing");
 }
+
+#[tokio::test]
+async fn int8_leaves_out_external_floats_and_refuses_a_model_that_it_spoils() {
+    use ortyard_runner::onnx::proto::Entry;
+
+    let farm = Farm::start().await;
+    // The second matrix brings out only what rounding the first leaves over.
+    for (name, first, second) in [
+        ("good", [1.0, 0.5, -0.5, 1.0], [1.0, 0.0, 0.0, 1.0]),
+        ("bad", [1.0, 1.0, 1.0, 1.001], [1.0, 0.002, -1.0, 0.0]),
+    ] {
+        let mut model = toys::toy_graph(false);
+        let graph = model.graph.as_mut().unwrap();
+        graph.node[0].output[0] = "rows".into();
+        graph.node.extend([
+            graphs::node("MatMul", &["rows", "first"], "mixed"),
+            graphs::node("MatMul", &["mixed", "second"], "last_hidden_state"),
+        ]);
+        graph
+            .initializer
+            .extend([graphs::weights("first", &[2, 2], &first), graphs::weights("second", &[2, 2], &second)]);
+        for weight in &mut graph.initializer {
+            farm.write(&format!("{name}/onnx/{}", weight.name), std::mem::take(&mut weight.raw_data));
+            (weight.data_location, weight.external_data) =
+                (1, vec![Entry { key: "location".into(), value: weight.name.clone() }]);
+        }
+        toys::toy_folder(&farm, name, &model, &[], Some("mean_tokens"));
+    }
+    farm.cli(&["model", "add", "bad", "--precision", "int8"]).await.fails_with("has to be 0.985 and 0.95");
+    let added = farm.cli(&["--json", "model", "add", "good", "--precision", "int8"]).await.json();
+    let store = ortyard_shared::model_store::ModelStore::new(farm.client.connection());
+    let manifest = store.manifest(&added["digest"].as_str().unwrap().parse().unwrap()).await.unwrap();
+    assert_eq!(Vec::from_iter(manifest.files.keys()), ["graph/model.onnx", "tokenizer.json"]);
+    // The mean of [CLS], a and [SEP] is (3, 1).
+    assert_close(
+        &floats(&farm.output("good", &json!({"texts": ["a"]})).await["items"][0]["vector"]),
+        &[2.5, 2.5],
+        0.03,
+    );
+}

@@ -196,3 +196,16 @@ async fn sequences_and_class_scores_become_tensors() {
     let body = json!({"inputs": [tensor("x", "FP32", &[2, 2], json!([0.25, 0.75, 1, 0]))]});
     assert_eq!(farm.output("classes", &body).await["outputs"], json!(expected));
 }
+
+#[tokio::test]
+async fn a_binary_output_follows_its_result_for_a_caller_who_asks() {
+    let farm = Farm::start().await;
+    farm.add("double", &graphs::double()).await;
+    let headers = [("Accept", "application/x-safetensors"), ("Ortyard-Attach", "true")];
+    let reply = farm.raw("run.double", &headers, row(&[1.5, 2.0]).to_string()).await.payload;
+    let result: Value = serde_json::Deserializer::from_slice(&reply).into_iter().next().unwrap().unwrap();
+    let output = &reply[reply.len() - result["attached_bytes"].as_u64().unwrap() as usize..];
+    let tensors = safetensors::SafeTensors::deserialize(output).unwrap().tensors();
+    assert_eq!(tensors[0].1.data(), [3f32, 4.0].map(f32::to_le_bytes).concat());
+    assert!(result.get("output_ref").is_none() && farm.stored("OBJ_ortyard-blobs").await == 0);
+}

@@ -3,16 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
-use bytes::Bytes;
+
 use ortyard_provision::Home;
 use ortyard_provision::choice::{Choice, Wish, choose};
 use ortyard_provision::host::Host;
 use ortyard_provision::install::{Sources, nvidia, onnxruntime};
 use ortyard_shared::advert::Card;
-use ortyard_shared::frames::{Cuda, JobEvent, JobOrder, LoadOrder, Runtime, ToRunner};
+use ortyard_shared::frames::{Cuda, Runtime, ToRunner};
 use ortyard_shared::lane::Flavour;
-use ortyard_shared::manifest::Manifest;
-use ortyard_shared::{Code, Failure};
+
+use ortyard_shared::Failure;
 
 use crate::runner::Runner;
 
@@ -42,24 +42,6 @@ pub fn default_slots(card: Option<&Card>) -> usize {
 /// The version of an ONNX Runtime library. It is loaded in a child, because a damaged one can crash.
 pub async fn inspect(library: &Path) -> Result<String, Failure> {
     Runner::ask(ToRunner::Inspect(library.to_owned())).await
-}
-
-/// The output of one job, from a runner of its own on the CPU. `folder` has the model's files.
-pub async fn run_once(library: &Path, manifest: &Manifest, folder: PathBuf, input: Bytes) -> Result<Bytes, Failure> {
-    let runtime = Runtime { library: library.to_owned(), cuda: None };
-    let order = LoadOrder { runtime, arena_bytes: None, folder, slots: 1, cores: 1, paths: Default::default() };
-    let runner =
-        Runner::start(ToRunner::Load(Box::new(order)), manifest.encode().into(), Box::new(|_, _| {}), drop).await?;
-    let mut job = runner.send(|ticket| JobOrder { ticket, ..JobOrder::default() }, None, input);
-    let output = loop {
-        match job.next().await {
-            Some((JobEvent::Finished { outcome, .. }, output)) => break outcome.map(|_| output),
-            Some(_) => {}
-            None => break Err(Failure::new(Code::RunnerCrashed, "the model's runner died")),
-        }
-    };
-    runner.stop().await;
-    output
 }
 
 /// A flavour that fails is ruled out and the choice is made again, which for a pinned one is an error.

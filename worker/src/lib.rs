@@ -33,6 +33,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use models::ModelSettings;
+pub use runner::once::run_once;
 
 pub struct WorkerSettings {
     pub home: Home,

@@ -10,6 +10,8 @@ use ortyard_shared::Failure;
 use ortyard_shared::frames::JobOrder;
 use ortyard_shared::limits::MIB;
 
+use crate::files::map_file;
+
 pub enum Source {
     Body(Bytes),
     File(File),
@@ -23,8 +25,7 @@ pub fn open(order: &JobOrder, body: Bytes, streams: bool) -> Result<(Bytes, Sour
         let (file, mut start) = (File::open(path)?, Vec::new());
         let body = match streams {
             true => File::open(path)?.take(MIB as u64).read_to_end(&mut start).map(|_| start.into())?,
-            // SAFETY: the worker has written it whole, and only removes it.
-            false => Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?),
+            false => map_file(path)?,
         };
         io::Result::Ok((body, Source::File(file)))
     };

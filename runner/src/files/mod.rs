@@ -19,6 +19,12 @@ pub struct Place {
     within: PathBuf,
 }
 
+/// For the files of models and for spooled inputs, which are whole before they are read and are never changed.
+pub fn map_file(path: &Path) -> io::Result<Bytes> {
+    // SAFETY: the map is only read.
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }?))
+}
+
 fn denied(path: &str, rules: &PathRules) -> Failure {
     let allowed = match &rules.roots[..] {
         [] => "it was started without --allow-path".to_owned(),

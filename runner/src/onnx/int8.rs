@@ -9,8 +9,9 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 
 use super::edit::{Changes, Editor};
+use super::proto;
 use super::proto::{Attribute, Node, OperatorSet, Tensor};
-use super::{map_file, proto};
+use crate::files::map_file;
 
 const MICROSOFT: &str = "com.microsoft";
 const FLOAT: i32 = 1;
@@ -48,20 +49,25 @@ pub fn quantised(graph: &Path, external: impl Fn(&str) -> Option<PathBuf>) -> an
     ensure!(opset >= LEAST_OPSET, "the graph has opset {opset}, and int8 needs {LEAST_OPSET}; export it again");
     let (uses, mut quantised) = (editor.uses(), HashSet::new());
     for (place, weight) in editor.graph.initializer.iter().enumerate() {
+        let unreadable = || format!("the weight `{}` cannot be read", weight.name);
         let only_multiplies = uses.get(&*weight.name).is_some_and(|uses| uses.iter().all(|one| *one == ("MatMul", 1)));
         if let (true, FLOAT, &[rows @ (1..), columns @ (1..)]) = (only_multiplies, weight.data_type, &weight.dims[..]) {
-            let values =
-                floats(weight, &external).filter(|values| Some(values.len() as i64) == rows.checked_mul(columns));
-            let values = values.with_context(|| format!("the weight `{}` cannot be read", weight.name))?;
+            let bytes = bytes_of(weight, &external).with_context(unreadable)?;
+            let values = [&weight.float_data[..], &bytemuck::pod_collect_to_vec(&bytes)].concat();
+            ensure!(Some(values.len() as i64) == rows.checked_mul(columns), unreadable());
             changes.weights.insert(place, integers_and_scales(weight, &values, columns as usize).into());
             quantised.insert(&weight.name);
+        } else if weight.external().is_some() {
+            // The file that it shares with the replaced weights can then be left out.
+            let raw_data = bytes_of(weight, &external).with_context(unreadable)?;
+            changes.weights.insert(
+                place,
+                vec![Tensor { raw_data, external_data: Vec::new(), data_location: 0, ..weight.clone() }],
+            );
         }
     }
-    let first = changes
-        .weights
-        .keys()
-        .min()
-        .context("the graph multiplies by no matrix of 32-bit floats, so int8 gains nothing")?;
+    let first = changes.weights.keys().min().filter(|_| !quantised.is_empty());
+    let first = first.context("the graph multiplies by no matrix of 32-bit floats, so int8 gains nothing")?;
     changes.weights.entry(*first).or_default().extend(constants());
     let mut rounded = HashSet::new();
     for (place, original) in editor.graph.node.iter().enumerate() {
@@ -88,17 +94,13 @@ pub fn quantised(graph: &Path, external: impl Fn(&str) -> Option<PathBuf>) -> an
     editor.apply(&changes)
 }
 
-fn floats(weight: &Tensor, external: impl Fn(&str) -> Option<PathBuf>) -> Option<Vec<f32>> {
-    let bytes: Bytes = match weight.external() {
-        None if weight.raw_data.is_empty() => return Some(weight.float_data.clone()),
-        None => weight.raw_data.clone(),
-        Some(proto::External { location, offset, length }) => {
-            let file = map_file(&external(location)?).ok()?;
-            let rest = file.get(offset as usize..)?;
-            file.slice_ref(if length == 0 { rest } else { rest.get(..length as usize)? })
-        }
+fn bytes_of(weight: &Tensor, external: impl Fn(&str) -> Option<PathBuf>) -> Option<Bytes> {
+    let Some(proto::External { location, offset, length }) = weight.external() else {
+        return Some(weight.raw_data.clone());
     };
-    Some(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+    let file = map_file(&external(location)?).ok()?;
+    let rest = file.get(offset as usize..)?;
+    Some(file.slice_ref(if length == 0 { rest } else { rest.get(..length as usize)? }))
 }
 
 fn integers_and_scales(weight: &Tensor, values: &[f32], columns: usize) -> [Tensor; 2] {

@@ -5,7 +5,8 @@
 use std::path::Path;
 
 use super::edit::{Changes, Editor};
-use super::{map_file, proto};
+use super::proto;
+use crate::files::map_file;
 
 const LEAST_BYTES: usize = 64 << 10;
 /// These only copy or repack that input, so it may lie at any offset.

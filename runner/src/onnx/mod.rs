@@ -11,10 +11,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use bytes::Bytes;
+
 use ortyard_shared::capability::tensor::{Datatype, Signature, TensorSpec};
 use ortyard_shared::failure::quoted;
 use prost::Message;
+
+use crate::files::map_file;
 
 /// Each datatype with its number in ONNX.
 pub const ELEMENT_TYPES: [(Datatype, i32); 14] = [
@@ -48,11 +50,6 @@ pub struct GraphFacts {
     pub reach: HashMap<String, reach::Reach>,
     /// With its keys in lower case.
     pub metadata: HashMap<String, String>,
-}
-
-fn map_file(path: &Path) -> std::io::Result<Bytes> {
-    // SAFETY: the map is only read, and only while a graph is looked at.
-    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }?))
 }
 
 impl GraphFacts {

@@ -95,6 +95,7 @@ pub struct Output {
     pub form: FileForm,
     staged: Vec<Staged>,
     pub tally: Tally,
+    pub has_chunks: bool,
 }
 
 fn sink(writer: impl Write + Send + 'static) -> Sink {
@@ -191,7 +192,7 @@ impl Destination {
             }
             _ => Writer::Jsonl(sink),
         };
-        Ok(Output { writer, form, staged, tally: Tally::default() })
+        Ok(Output { writer, form, staged, tally: Tally::default(), has_chunks: false })
     }
 }
 
@@ -210,6 +211,7 @@ impl Output {
 
     /// Only a live job's chunks are rows.
     pub fn write_chunk(&mut self, chunk: &[u8], is_live: bool) -> anyhow::Result<()> {
+        self.has_chunks = true;
         match &mut self.writer {
             Writer::Wav(wav) => wav.write_chunk(chunk),
             Writer::Cues(cues) => cues.write_chunk(chunk),
@@ -275,7 +277,7 @@ impl Output {
         match self.writer {
             Writer::Jsonl(mut sink) | Writer::Binary(mut sink) => sink.flush()?,
             Writer::Wav(wav) => wav.finish()?,
-            Writer::Cues(_) => {}
+            Writer::Cues(cues) => cues.finish()?,
             Writer::Npy(matrix) => matrix.finish()?,
             Writer::Parquet(table) => table.finish()?,
         }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::{Context, ensure};
-use ortyard_shared::capability::transcribe::{Segment, Transcript, TranscriptFormat};
+use ortyard_shared::capability::transcribe::{Segment, Transcript, TranscriptFormat, joined};
 
 use super::Sink;
 
@@ -11,7 +11,7 @@ pub struct Cues {
     sink: Sink,
     format: TranscriptFormat,
     /// Of the current job.
-    segments: usize,
+    segments: Vec<Segment>,
     jobs: usize,
     /// Each transcript gets its file's name above it.
     pub has_titles: bool,
@@ -20,7 +20,7 @@ pub struct Cues {
 impl Cues {
     pub fn new(mut sink: Sink, format: TranscriptFormat) -> anyhow::Result<Self> {
         sink.write_all(format.preamble().as_bytes())?;
-        Ok(Self { sink, format, segments: 0, jobs: 0, has_titles: false })
+        Ok(Self { sink, format, segments: Vec::new(), jobs: 0, has_titles: false })
     }
 
     pub fn check_takes_several(&self) -> anyhow::Result<()> {
@@ -45,8 +45,8 @@ impl Cues {
                 segment.end
             );
         }
-        self.segments += 1;
-        Ok(self.sink.write_all(self.format.cue(self.segments, segment).as_bytes())?)
+        self.segments.push(segment.clone());
+        Ok(self.sink.write_all(self.format.cue(self.segments.len(), segment).as_bytes())?)
     }
 
     /// Writes what of it has not come as chunks.
@@ -59,14 +59,31 @@ impl Cues {
         if self.has_titles {
             writeln!(self.sink, "{}==> {} <==", if self.jobs > 0 { "\n" } else { "" }, title.escape_debug())?;
         }
-        transcript.segments.iter().skip(self.segments).try_for_each(|segment| self.write(segment))?;
+        transcript.segments.iter().skip(self.segments.len()).try_for_each(|segment| self.write(segment))?;
         if self.format == TranscriptFormat::Json {
             self.sink.write_all(&[output, b"\n"].concat())?;
         }
         if let Some(count) = transcript.damaged_packets {
             tracing::warn!(file = title, "{count} packets of the audio are damaged, and were taken for silence");
         }
-        (self.segments, self.jobs) = (0, self.jobs + 1);
+        (self.segments, self.jobs) = (Vec::new(), self.jobs + 1);
+        Ok(self.sink.flush()?)
+    }
+
+    /// JSON is written whole, so that of a job that has failed is made of its segments.
+    pub fn finish(mut self) -> anyhow::Result<()> {
+        if let Some(duration) =
+            self.segments.last().map(|last| last.end).filter(|_| self.format == TranscriptFormat::Json)
+        {
+            let text = joined(&self.segments, None);
+            self.sink.write_all(&self.format.write(&Transcript {
+                text,
+                segments: self.segments,
+                language: None,
+                duration,
+                damaged_packets: None,
+            }))?;
+        }
         Ok(self.sink.flush()?)
     }
 }

@@ -1,5 +1,6 @@
 //! One runner process, and the worker's end of its pipes.
 
+pub mod once;
 mod process;
 
 use std::collections::HashMap;

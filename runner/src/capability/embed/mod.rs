@@ -170,7 +170,7 @@ impl Model for Embedder {
             tokens: answers.iter().flatten().flatten().map(|embedding| embedding.tokens).sum(),
             echo: request.echo.as_deref(),
         };
-        Ok((OutputKind::Json, serde_json::to_vec(&output).expect("outputs are plain data")))
+        Ok((OutputKind::Json, json(&output).into()))
     }
 }
 

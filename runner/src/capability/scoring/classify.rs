@@ -92,7 +92,7 @@ impl Model for Classifier {
 
     fn output(&self, request: &Request, answers: Vec<Outcome<Self>>) -> Result<(OutputKind, Vec<u8>), Failure> {
         let output = ClassifyOutput { items: self.items(0..request.texts, &answers), echo: request.echo.as_deref() };
-        Ok((OutputKind::Json, serde_json::to_vec(&output).expect("outputs are plain data")))
+        Ok((OutputKind::Json, json(&output).into()))
     }
 }
 

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
+use ortyard_shared::caller::json;
 use ortyard_shared::capability::Input;
 use ortyard_shared::capability::image::PathInput;
 use ortyard_shared::capability::scoring::{Classified, ClassifyOutput};
@@ -199,6 +200,6 @@ impl Model for PictureClassifier {
         labels.truncate(request.top);
         let output =
             ClassifyOutput { items: vec![Item::Answered(Classified { labels, truncated: false })], echo: None };
-        Ok((OutputKind::Json, serde_json::to_vec(&output).expect("outputs are plain data")))
+        Ok((OutputKind::Json, json(&output).into()))
     }
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{bail, ensure};
 use ortyard_shared::Failure;
+use ortyard_shared::caller::json;
 use ortyard_shared::capability::Input;
 use ortyard_shared::capability::scoring::{Rank, RerankInput, RerankOutput};
 use ortyard_shared::capability::text::LongTexts;
@@ -103,6 +104,6 @@ impl Model for Reranker {
         }
         // By the logit, because a sigmoid ties large ones.
         output.ranks.sort_by(|a, b| b.logit.total_cmp(&a.logit));
-        Ok((OutputKind::Json, serde_json::to_vec(&output).expect("outputs are plain data")))
+        Ok((OutputKind::Json, json(&output).into()))
     }
 }

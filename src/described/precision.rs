@@ -68,7 +68,7 @@ pub async fn to_int8(
             long: Some(LongTexts::Truncate),
             ..EmbedInput::default()
         };
-        let output = ortyard_worker::device::run_once(&library, manifest, scratch.join(folder), json(&input)).await?;
+        let output = ortyard_worker::run_once(&library, manifest, scratch.join(folder), json(&input)).await?;
         let vectors: Vectors =
             serde_json::from_slice(&output).with_context(|| format!("the {folder} model fails on a probe text"))?;
         anyhow::Ok(vectors.items)

@@ -142,7 +142,15 @@ async fn threads_fit_the_cores_that_are_allowed_and_sleep_when_idle() {
 #[tokio::test]
 async fn the_plans_ram_is_within_a_quarter_of_the_runners_peak() {
     let farm = Farm::with(&["--slots", "2", "--model", MINILM]).await;
-    let texts: Vec<String> = (0..40).map(|n| "word ".repeat(6 * n + 1)).collect();
+    // The plan is for texts that use the whole table of embeddings, of which only the used rows take memory.
+    let tokenizer = || {
+        let source = ortyard_provision::source::open(&ortyard_provision::Home::at(process::home()), MINILM).unwrap();
+        std::fs::read(source.files.file("tokenizer.json").unwrap().unwrap()).unwrap()
+    };
+    let tokenizer: Value = serde_json::from_slice(&tokio::task::spawn_blocking(tokenizer).await.unwrap()).unwrap();
+    let vocabulary = tokenizer["model"]["vocab"].as_object().unwrap().keys().map(String::as_str);
+    let mut words = vocabulary.filter(|word| word.chars().all(char::is_alphabetic)).step_by(4);
+    let texts: Vec<String> = (0..40).map(|n| Vec::from_iter(words.by_ref().take(6 * n + 1)).join(" ")).collect();
     farm.output("all-minilm-l6-v2", &json!({"texts": texts})).await;
     let status =
         std::fs::read_to_string(format!("/proc/{}/status", farm.client.workers().await.unwrap()[0].runners[0].pid))

@@ -212,9 +212,10 @@ async fn cancelling_a_group_cancels_its_parts_and_a_retry_repeats_only_those_tha
     let collected = farm.cli(&["job", "get", failed.trim(), "-o", "-"]).await;
     collected.fails_with("1 of 3 inputs failed");
     assert_fails(&json_lines(&collected.stdout)[1], "cancelled", "job retry");
-    let worker = farm.worker(&["--pool", "later"]).await;
     let again = farm.cli(&["job", "retry", failed.trim()]).await.succeeded();
     farm.cli(&["job", "delete", "group", failed.trim()]).await.succeeded();
+    // Only now, because a worker starts a cancelled job that is very new, and would count it.
+    let worker = farm.worker(&["--pool", "later"]).await;
     let rows = json_lines(&farm.cli(&["job", "get", again.trim(), "-o", "-"]).await.succeeded());
     assert_eq!(rows.iter().map(|row| floats(&row["vector"])[0]).collect::<Vec<_>>(), [3.0, 3.75, 4.2]);
     assert_eq!(farm.advert(&worker).await.jobs_done, 1);

@@ -109,7 +109,7 @@ impl Coordinator {
         let (runs, to_bundle) = runs::Runs::new();
         let state = Arc::new(State {
             id: Name::unique("coordinator"),
-            cache: cache::Cache::new(&farm, settings.cache),
+            cache: cache::Cache::open(&farm, settings.cache).await,
             jobs: JobStore::start(&farm),
             lanes: lanes::Lanes::open(&farm, replicas).await?,
             models: models::Models::new(&farm, settings.input_check),

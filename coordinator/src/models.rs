@@ -1,6 +1,7 @@
 //! The models that jobs are admitted for.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -29,22 +30,24 @@ pub struct Model {
 pub struct Models {
     store: ModelStore,
     input_check: InputCheckFactory,
-    recent: Cache<Name, Arc<Model>>,
+    /// By the number of changes so far, so that a read which a change overtakes serves no later job.
+    recent: Cache<(u64, Name), Arc<Model>>,
+    changes: AtomicU64,
     former: Cache<(Name, Digest), Option<Arc<Model>>>,
 }
 
 impl Models {
     pub fn new(farm: &Connection, input_check: InputCheckFactory) -> Self {
         let (recent, former) = (Cache::builder().time_to_live(REMEMBER), Cache::builder().time_to_live(REMEMBER));
-        Self { store: ModelStore::new(farm), input_check, recent: recent.build(), former: former.build() }
+        Self { store: ModelStore::new(farm), input_check, recent: recent.build(), changes: 0.into(), former: former.build() }
     }
 
     pub async fn named(&self, name: &str) -> Result<Arc<Model>, Failure> {
-        let name: Name = name.parse().map_err(|_| unknown_model(name))?;
-        if let Some(model) = self.recent.get(&name).await {
+        let key = (self.changes.load(Relaxed), name.parse().map_err(|_| unknown_model(name))?);
+        if let Some(model) = self.recent.get(&key).await {
             return Ok(model);
         }
-        Box::pin(self.recent.try_get_with_by_ref(&name, self.read(&name))).await.map_err(Arc::unwrap_or_clone)
+        Box::pin(self.recent.try_get_with_by_ref(&key, self.read(&key.1))).await.map_err(Arc::unwrap_or_clone)
     }
 
     async fn read(&self, name: &Name) -> Result<Arc<Model>, Failure> {
@@ -86,10 +89,11 @@ impl Models {
 }
 
 pub async fn follow_changes(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
-    let mut changes = state.farm.nats.subscribe(state.farm.names.model_changes()).await?;
+    // On the connection of requests, so that none that was sent after a change is read before it.
+let mut changes = state.front_door.nats.subscribe(state.farm.names.model_changes()).await?;
     Ok(async move {
         while changes.next().await.is_some() {
-            state.models.recent.invalidate_all();
+            state.models.changes.fetch_add(1, Relaxed);
             // A version that comes back may have had its lanes removed by another coordinator.
             state.lanes.forget_open();
         }

@@ -4,7 +4,8 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use async_nats::jetstream::stream::{Config, DiscardPolicy, StorageType};
-use async_nats::{Request, StatusCode};
+use async_nats::{Message, Request};
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use ortyard_shared::bundle;
@@ -14,17 +15,19 @@ use ortyard_shared::connection::Connection;
 use super::{Backend, Entry};
 
 /// No job waits longer for the cache, and none waits at all for a while after that.
-const ANSWER_WAIT: Duration = Duration::from_millis(250);
-const REST: Duration = Duration::from_secs(2);
+const ANSWER_WAIT: Duration = Duration::from_secs(1);
+const LEAST_REST: Duration = Duration::from_secs(2);
+/// So a bucket that has fallen silent holds jobs up for a tenth of the time at most.
+const REST_FOR_EACH_WAIT: u32 = 9;
 
 pub struct Bucket {
     farm: Connection,
     config: Config,
-    failed: Mutex<Option<Instant>>,
+    rests_until: Mutex<Instant>,
 }
 
 impl Bucket {
-    pub fn new(farm: &Connection, max_bytes: u64) -> Self {
+    pub async fn open(farm: &Connection, max_bytes: u64) -> Self {
         let bucket = farm.names.cache_bucket();
         // Not made as a bucket, which would refuse new entries when it is full.
         let config = Config {
@@ -37,19 +40,19 @@ impl Bucket {
             allow_direct: true,
             ..Config::default()
         };
-        let cache = Self { farm: farm.clone(), config, failed: Mutex::default() };
-        cache.set_up();
+        let cache = Self { farm: farm.clone(), config, rests_until: Instant::now().into() };
+        cache.set_up().await;
         cache
     }
 
     /// The bucket is lost with each restart of its server.
-    fn set_up(&self) {
+    fn set_up(&self) -> impl Future<Output = ()> + use<> {
         let (jetstream, config) = (self.farm.jetstream.clone(), self.config.clone());
-        tokio::spawn(async move {
+        async move {
             if let Err(error) = jetstream.create_or_update_stream(config).await {
                 tracing::warn!(%error, "cannot set up the cache's bucket, so every job runs");
             }
-        });
+        }
     }
 
     fn subject(&self, key: CacheKey) -> String {
@@ -57,36 +60,33 @@ impl Bucket {
     }
 
     fn is_resting(&self) -> bool {
-        self.failed.lock().unwrap().is_some_and(|failed| failed.elapsed() < REST)
+        Instant::now() < *self.rests_until.lock().unwrap()
     }
 
-    async fn read(&self, key: CacheKey) -> Option<Entry> {
+    async fn ask(&self, subject: String, payload: Bytes) -> Option<Message> {
         if self.is_resting() {
             return None;
         }
-        let subject = self.farm.names.api(format_args!("DIRECT.GET.{}.{}", self.config.name, self.subject(key)));
-        match self.farm.nats.send_request(subject, Request::new().timeout(Some(ANSWER_WAIT))).await {
-            Ok(reply) if reply.status == Some(StatusCode::NOT_FOUND) => None,
-            Ok(reply) => bundle::decode(&reply.payload).ok(),
-            Err(error) => {
-                if !self.is_resting() {
-                    tracing::warn!(%error, "the cache's bucket does not answer");
-                    *self.failed.lock().unwrap() = Some(Instant::now());
-                    self.set_up();
-                }
-                None
-            }
+        let (request, began) = (Request::new().payload(payload).timeout(Some(ANSWER_WAIT)), Instant::now());
+        let reply = self.farm.nats.send_request(subject, request).await;
+        if let Some(error) = reply.as_ref().err().filter(|_| !self.is_resting()) {
+            tracing::warn!(%error, "the cache's bucket does not answer");
+            *self.rests_until.lock().unwrap() = Instant::now() + LEAST_REST.max(began.elapsed() * REST_FOR_EACH_WAIT);
+            tokio::spawn(self.set_up());
         }
+        reply.ok()
     }
 }
 
 impl Backend for Bucket {
     fn get(&self, key: CacheKey) -> BoxFuture<'_, Option<Entry>> {
-        self.read(key).boxed()
+        let subject = self.farm.names.api(format_args!("DIRECT.GET.{}.{}", self.config.name, self.subject(key)));
+        self.ask(subject, Bytes::new()).map(|reply| bundle::decode(&reply?.payload).ok()).boxed()
     }
 
+    /// Waits for the receipt: the server queues writes, and the caller's next read would pass this one.
     fn put(&self, key: CacheKey, entry: Entry) -> BoxFuture<'_, ()> {
-        self.farm.tell(self.farm.names.key_write(self.subject(key)), bundle::encode(&entry)).boxed()
+        self.ask(self.farm.names.key_write(self.subject(key)), bundle::encode(&entry)).map(drop).boxed()
     }
 
     fn clear(&self) -> BoxFuture<'_, bool> {

@@ -82,10 +82,10 @@ pub enum Found {
 }
 
 impl Cache {
-    pub fn new(farm: &Connection, settings: CacheSettings) -> Self {
+    pub async fn open(farm: &Connection, settings: CacheSettings) -> Self {
         let backend: Option<Box<dyn Backend>> = match settings.backend {
             CacheBackend::Memory => Some(Box::new(memory::Memory::new(settings.max_bytes))),
-            CacheBackend::Nats => Some(Box::new(bucket::Bucket::new(farm, settings.max_bytes))),
+            CacheBackend::Nats => Some(Box::new(bucket::Bucket::open(farm, settings.max_bytes).await)),
             CacheBackend::Off => None,
         };
         let [hits, misses, joined] = Default::default();

@@ -13,8 +13,11 @@ use ortyard_shared::client::Client;
 use ortyard_shared::connection::{ConnectSettings, Connection, Login, MIN_GUARDED_NATS_VERSION, MIN_NATS_VERSION};
 use ortyard_shared::credentials::Credentials;
 use ortyard_shared::roles::Role;
+use ortyard_shared::shortcut;
+use ortyard_worker::device::Device;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::spawn_blocking;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::commands::worker;
 use crate::flags::{StoreFlags, WorkerFlags};
@@ -63,6 +66,9 @@ pub async fn with_farm(
         .unless_stopped(async { spawn_blocking(move || nats_server::locate(&home, &sources, &least)).await? })
         .await?;
     let data = DataFolder::claim(settings.data.clone())?;
+    let devices = settings.worker.as_ref().map(|flags| worker::devices(flags, settings.sources.clone())).transpose()?;
+    // They are tried while the server starts.
+    let devices = devices.map(|devices| AbortOnDropHandle::new(tokio::spawn(devices)));
     let (door, access) = match &settings.reach {
         Reach::Private => (Door::Private(uuid::Uuid::new_v4().simple().to_string()), None),
         Reach::Loopback => {
@@ -85,14 +91,14 @@ pub async fn with_farm(
                 login,
                 ..ConnectSettings::new(format!("nats://127.0.0.1:{port}"))
             };
-            return serve(settings, [connect.clone(), connect], None, signals, work).await;
+            return serve(settings, devices, [connect.clone(), connect], None, signals, work).await;
         };
         access.write_credentials(&settings.data, port)?;
         let connect = [Role::Admin, Role::Worker].map(|role| ConnectSettings::from(access.own_credentials(role, port)));
         let admin = Connection::open(&connect[0], "doorman").await?;
         let doorman = access.let_clients_in(&admin).await?;
         tokio::select! {
-        outcome = serve(settings, connect, Some(access.credentials(Role::Worker, port)), signals, work) => outcome,
+        outcome = serve(settings, devices, connect, Some(access.credentials(Role::Worker, port)), signals, work) => outcome,
         () = doorman => anyhow::bail!("the connection that lets clients in has closed"),
         }
     };
@@ -106,12 +112,13 @@ pub async fn with_farm(
 
 async fn serve(
     settings: FarmSettings,
+    devices: Option<AbortOnDropHandle<anyhow::Result<Vec<Device>>>>,
     [connect, as_worker]: [ConnectSettings; 2],
     worker_credentials: Option<Credentials>,
     signals: &Signals,
     work: impl AsyncFnOnce(Running<'_>) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let input_check = ortyard_runner::capability::input_check;
+    let (input_check, (shortcut, workers_end)) = (ortyard_runner::capability::input_check, shortcut::open());
     let coordinator = CoordinatorSettings {
         connect: connect.clone(),
         replicas: None,
@@ -120,13 +127,17 @@ async fn serve(
         room: settings.store.room(Some(settings.data)),
         retention: settings.store.retention(),
         cache: settings.store.cache(),
+        shortcut,
     };
     let coordinator = another_thread()?.spawn(Coordinator::start(coordinator));
     let (coordinator, client) = tokio::try_join!(async { coordinator.await? }, Client::connect(&connect))?;
     let mut workers = Vec::new();
     let outcome = async {
-        if let Some(flags) = settings.worker {
-            workers = signals.unless_stopped(worker::start(&as_worker, &flags, &settings.sources)).await?;
+        if let Some((flags, devices)) = settings.worker.zip(devices) {
+            let start = async { worker::start(&as_worker, &flags, devices.await??, workers_end).await };
+            workers = signals.unless_stopped(start).await?;
+        } else {
+            drop(workers_end);
         }
         let url = worker_credentials.as_ref().map_or(&connect.server, |joining| &joining.server).clone();
         work(Running { client: &client, url, worker_credentials }).await

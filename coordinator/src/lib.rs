@@ -2,8 +2,6 @@
 //! and keeps no state that matters: any number run side by side.
 
 mod admission;
-mod bundler;
-
 mod cache;
 mod counts;
 mod http;
@@ -31,6 +29,7 @@ use ortyard_shared::capability::InputCheckFactory;
 use ortyard_shared::connection::{ConnectSettings, Connection};
 use ortyard_shared::job_store::JobStore;
 use ortyard_shared::limits::HEARTBEAT;
+use ortyard_shared::shortcut::CoordinatorEnd;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -49,6 +48,7 @@ pub struct CoordinatorSettings {
     pub room: RoomSettings,
     pub retention: Retention,
     pub cache: CacheSettings,
+    pub shortcut: CoordinatorEnd,
 }
 
 /// What every request can reach.
@@ -106,7 +106,7 @@ impl Coordinator {
     async fn start_on(farm: Connection, front_door: Connection, settings: CoordinatorSettings) -> anyhow::Result<Self> {
         let (feeder, to_feed) = submitted::Feeder::new();
         let replicas = storage::prepare(&farm, settings.replicas).await?;
-        let (runs, to_bundle) = runs::Runs::new();
+        let (runs, to_bundle) = runs::Runs::new(settings.shortcut.outgoing);
         let state = Arc::new(State {
             id: Name::unique("coordinator"),
             cache: cache::Cache::open(&farm, settings.cache).await,
@@ -133,12 +133,12 @@ impl Coordinator {
         chores.spawn(lanes::announce(state.clone()));
         chores.spawn(lanes::survey(state.clone()));
         chores.spawn(sweep::sweep(state.clone()));
-        chores.spawn(bundler::bundle(state.clone(), to_bundle));
+        chores.spawn(runs::bundle(state.clone(), to_bundle));
         chores.spawn(submitted::keep_feeding(state.clone(), to_feed));
         chores.spawn(transfers::serve(state.clone()).await?);
         chores.spawn(models::follow_changes(state.clone()).await?);
         chores.spawn(workers::follow_adverts(state.clone()).await?);
-        chores.spawn(runs::follow_reports(state.clone()).await?);
+        chores.spawn(runs::follow_reports(state.clone(), settings.shortcut.incoming).await?);
         chores.spawn(service::answer_discovery(state.clone()).await?);
         chores.spawn(cache::control::serve(state.clone()).await?);
         let mut web = None;

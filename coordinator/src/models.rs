@@ -39,7 +39,13 @@ pub struct Models {
 impl Models {
     pub fn new(farm: &Connection, input_check: InputCheckFactory) -> Self {
         let (recent, former) = (Cache::builder().time_to_live(REMEMBER), Cache::builder().time_to_live(REMEMBER));
-        Self { store: ModelStore::new(farm), input_check, recent: recent.build(), changes: 0.into(), former: former.build() }
+        Self {
+            store: ModelStore::new(farm),
+            input_check,
+            recent: recent.build(),
+            changes: 0.into(),
+            former: former.build(),
+        }
     }
 
     pub async fn named(&self, name: &str) -> Result<Arc<Model>, Failure> {
@@ -90,7 +96,7 @@ impl Models {
 
 pub async fn follow_changes(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
     // On the connection of requests, so that none that was sent after a change is read before it.
-let mut changes = state.front_door.nats.subscribe(state.farm.names.model_changes()).await?;
+    let mut changes = state.front_door.nats.subscribe(state.farm.names.model_changes()).await?;
     Ok(async move {
         while changes.next().await.is_some() {
             state.models.changes.fetch_add(1, Relaxed);

@@ -16,17 +16,21 @@ pub async fn status(state: &State) -> Result<Status, Failure> {
 
 pub async fn queues(state: &State) -> Result<Vec<QueueStatus>, Failure> {
     let mut queues: Vec<QueueStatus> = Vec::new();
+    let mut add = |more: QueueStatus| match queues.iter_mut().find(|queue| queue.lane == more.lane) {
+        Some(queue) => {
+            (queue.queued, queue.leased) = (queue.queued + more.queued, queue.leased + more.leased);
+            queue.oldest_age_s = queue.oldest_age_s.into_iter().chain(more.oldest_age_s).reduce(f64::max);
+        }
+        None => queues.push(more),
+    };
+    for lane in state.runs.table.handed_over() {
+        add(QueueStatus { lane: (*lane).clone(), queued: 0, leased: 1, oldest_age_s: None });
+    }
     for way in [Way::Run, Way::Submit] {
         for (lane, info) in state.lanes.with_work(way).await?.into_iter().filter(|(lane, _)| !lane.is_of_groups()) {
             let oldest_age_s = oldest_waiting(state, &info).await.map(|stored| stored.elapsed().as_secs_f64());
             let (lane, queued, leased) = (Lane { turn: 0, ..lane }, info.num_pending, info.num_ack_pending as u64);
-            match queues.iter_mut().find(|queue| queue.lane == lane) {
-                Some(queue) => {
-                    (queue.queued, queue.leased) = (queue.queued + queued, queue.leased + leased);
-                    queue.oldest_age_s = queue.oldest_age_s.into_iter().chain(oldest_age_s).reduce(f64::max);
-                }
-                None => queues.push(QueueStatus { lane, queued, leased, oldest_age_s }),
-            }
+            add(QueueStatus { lane, queued, leased, oldest_age_s });
         }
     }
     Ok(queues)

@@ -95,6 +95,10 @@ impl Workers {
         self.heard.borrow().serving(placement).next().is_some()
     }
 
+    pub fn only_one_serves(&self, placement: &Placement) -> bool {
+        self.heard.borrow().serving(placement).take(2).count() == 1
+    }
+
     pub fn any_ready(&self, placement: &Placement) -> bool {
         self.heard.borrow().any_ready(placement)
     }

@@ -35,6 +35,7 @@ pub mod range;
 pub mod result;
 pub mod roles;
 pub mod sequence;
+pub mod shortcut;
 pub mod status;
 mod streams;
 pub mod tally;

@@ -21,6 +21,7 @@ pub struct CoordinatorFlags {
 pub async fn execute(global: &Global, flags: CoordinatorFlags) -> anyhow::Result<()> {
     let signals = Signals::listen(flags.stop.grace.0)?;
     let settings = CoordinatorSettings {
+        shortcut: Default::default(),
         connect: global.connect.settings()?,
         replicas: flags.replicas.map(usize::from),
         http: flags.http.settings()?,

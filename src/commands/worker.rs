@@ -5,7 +5,9 @@ use ortyard_provision::choice::choose;
 use ortyard_provision::host::Host;
 use ortyard_provision::install::Sources;
 use ortyard_shared::connection::{ConnectSettings, Connection};
-use ortyard_worker::{Worker, WorkerSettings, device};
+use ortyard_shared::shortcut::WorkerEnd;
+use ortyard_worker::device::{self, Device};
+use ortyard_worker::{Worker, WorkerSettings};
 
 use crate::flags::{Global, GraceFlag, WorkerFlags};
 use crate::print;
@@ -21,31 +23,49 @@ pub struct WorkerCommand {
 
 pub async fn execute(global: &Global, WorkerCommand { flags, stop }: WorkerCommand) -> anyhow::Result<()> {
     let signals = Signals::listen(stop.grace.0)?;
-    let workers = signals.unless_stopped(start(&global.connect.settings()?, &flags, &global.sources())).await?;
+    let (connect, devices) = (global.connect.settings()?, devices(&flags, global.sources())?);
+    let join = async {
+        // A wrong address is told before any download.
+        Connection::open(&connect, "worker").await?.close().await;
+        start(&connect, &flags, devices.await?, WorkerEnd::default()).await
+    };
+    let workers = signals.unless_stopped(join).await?;
     print::ready(global, "worker")?;
     signals.wait().await;
     drain(workers, &signals).await;
     Ok(())
 }
 
-/// Starts one worker on the CPU, or one on each card.
-pub async fn start(connect: &ConnectSettings, flags: &WorkerFlags, sources: &Sources) -> anyhow::Result<Vec<Worker>> {
-    let home = Home::from_environment()?;
+/// Fails at once for a flavour that cannot work. The rest installs and tries one.
+pub fn devices(
+    flags: &WorkerFlags,
+    sources: Sources,
+) -> anyhow::Result<impl Future<Output = anyhow::Result<Vec<Device>>> + use<>> {
+    let (home, wish) = (Home::from_environment()?, flags.wish());
     let host = Host::probe(&home);
-    // A flavour that cannot work and a wrong address are told before any download.
-    choose(&host, &flags.wish()).map_err(anyhow::Error::msg)?;
-    Connection::open(connect, "worker").await?.close().await;
-    let devices = device::set_up(&home, &host, flags.wish(), sources).await?;
+    choose(&host, &wish).map_err(anyhow::Error::msg)?;
+    Ok(async move { device::set_up(&home, &host, wish, &sources).await })
+}
+
+/// Starts one worker on the CPU, or one on each card.
+pub async fn start(
+    connect: &ConnectSettings,
+    flags: &WorkerFlags,
+    devices: Vec<Device>,
+    shortcut: WorkerEnd,
+) -> anyhow::Result<Vec<Worker>> {
+    let (home, mut shortcut) = (Home::from_environment()?, Some(shortcut).filter(|_| devices.len() == 1));
     let models = flags.model_settings(devices.len())?;
-    try_join_all(devices.into_iter().map(async |device| {
+    try_join_all(devices.into_iter().map(|device| {
         let settings = WorkerSettings {
             home: home.clone(),
             device,
             slots: flags.slots,
             pool: flags.pool.clone(),
             models: models.clone(),
+            shortcut: shortcut.take().unwrap_or_default(),
         };
-        Worker::start(Connection::open(connect, "worker").await?, settings).await
+        async { Worker::start(Connection::open(connect, "worker").await?, settings).await }
     }))
     .await
 }

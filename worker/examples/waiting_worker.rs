@@ -37,7 +37,14 @@ fn main() -> anyhow::Result<()> {
         preload: Vec::new(),
         slots: Default::default(),
     };
-    let settings = WorkerSettings { home: Home::from_environment()?, device, slots: Some(1), pool: None, models };
+    let settings = WorkerSettings {
+        home: Home::from_environment()?,
+        device,
+        slots: Some(1),
+        pool: None,
+        models,
+        shortcut: Default::default(),
+    };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let farm = Connection::open(&ConnectSettings::new(std::env::var("NATS_URL")?), "worker").await?;
         let _worker = Worker::start(farm, settings).await?;

@@ -27,6 +27,7 @@ use ortyard_shared::connection::Connection;
 use ortyard_shared::job_store::JobStore;
 use ortyard_shared::limits::{HEARTBEAT, MAX_BLOB_BYTES};
 use ortyard_shared::roles::Role;
+use ortyard_shared::shortcut::WorkerEnd;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -42,6 +43,7 @@ pub struct WorkerSettings {
     pub slots: Option<usize>,
     pub pool: Option<Name>,
     pub models: ModelSettings,
+    pub shortcut: WorkerEnd,
 }
 
 /// What every job can reach.
@@ -89,7 +91,7 @@ impl Worker {
         // A worker that may not pull would seem ready for ever.
         Role::Worker.probe(&farm, &Name::unique("probe")).await;
         farm.round_trip().await?;
-        let WorkerSettings { home, device, slots, pool, models } = settings;
+        let WorkerSettings { home, device, slots, pool, models, shortcut } = settings;
         let slots = slots.unwrap_or_else(|| device::default_slots(device.card.as_ref()));
         let (host, spool) = (host_name(), home.spool());
         execute::remove_abandoned(&spool);
@@ -117,12 +119,12 @@ impl Worker {
         // Closed, it still takes tasks, and can be waited on whenever it is empty.
         state.deliveries.close();
         let mut chores = JoinSet::new();
-        chores.spawn(reports::send(state.clone(), to_send));
+        chores.spawn(reports::send(state.clone(), to_send, shortcut.outgoing));
         chores.spawn(drain::free_when_empty(state.clone()));
         chores.spawn(models::upkeep::keep_up(state.clone()).await?);
         chores.spawn(peers::follow_verdicts(state.clone()).await?);
         chores.spawn(operator::serve(state.clone()).await?);
-        chores.spawn(puller::pull(state.clone()).await?);
+        chores.spawn(puller::pull(state.clone(), shortcut.incoming).await?);
         chores.spawn(adverts::keep_advertising(state.clone()).await?);
         adverts::advertise(&state).await;
         state.farm.round_trip().await?;

@@ -13,11 +13,13 @@ use futures_util::{FutureExt, StreamExt};
 
 use ortyard_shared::clock::heartbeats;
 use ortyard_shared::lane::{Announcement, Lane, Way};
-use tokio::sync::mpsc::{self, UnboundedSender};
+use ortyard_shared::shortcut::Offer;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use crate::State;
 use crate::capacity::Capacity;
-use crate::delivery::Delivery;
+use crate::delivery::{Delivery, bundled};
+use crate::models::Standing;
 
 /// How long a pull waits on a lane of quick `run` jobs, so that the next needs no announcement.
 const LINGER: Duration = Duration::from_millis(250);
@@ -59,7 +61,7 @@ struct Finished {
     slot_time: Option<Duration>,
 }
 
-pub async fn pull(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
+pub async fn pull(state: Arc<State>, mut offers: UnboundedReceiver<Offer>) -> anyhow::Result<impl Future<Output = ()>> {
     let inbox = state.farm.nats.new_inbox();
     let mut messages = state.farm.nats.subscribe(format!("{inbox}.*")).await?;
     let mut announcements = state.farm.nats.subscribe(state.farm.names.announcements()).await?;
@@ -78,9 +80,10 @@ pub async fn pull(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>>
         // A drain waits for open pulls too, or what they bring would wait out its lease.
         let mut pulling = None;
         loop {
-            let mut arrived = None;
+            let (mut arrived, mut offered) = (None, None);
             tokio::select! {
                 Some(message) = messages.next() => arrived = Some(message),
+                Some(offer) = offers.recv() => offered = Some(offer),
                 Some(message) = announcements.next() => puller.note(&message.payload),
                 Some(release) = releases.recv() => puller.release(release),
                 () = state.models.gate.opened.notified() => {}
@@ -93,6 +96,9 @@ pub async fn pull(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>>
             }
             while let Some(message) = arrived.take().or_else(|| messages.next().now_or_never()?) {
                 puller.receive(message);
+            }
+            while let Some(offer) = offered.take().or_else(|| offers.try_recv().ok()) {
+                puller.consider(offer);
             }
             if !state.mode.is_draining() {
                 puller.fill().await;
@@ -109,13 +115,13 @@ impl Puller {
         self.lanes.entry(consumer.to_owned()).or_insert_with(new)
     }
 
+    fn admits(&self, lane: &Lane) -> bool {
+        lane.placement.admits(self.state.device.flavour, self.state.pool.as_ref())
+    }
+
     fn note(&mut self, announcement: &[u8]) {
         match serde_json::from_slice(announcement) {
-            Ok(Announcement { lane, consumer })
-                if lane.placement.admits(self.state.device.flavour, self.state.pool.as_ref()) =>
-            {
-                self.watch(&consumer, lane).announced = true;
-            }
+            Ok(Announcement { lane, consumer }) if self.admits(&lane) => self.watch(&consumer, lane).announced = true,
             Ok(_) => {}
             Err(error) => tracing::warn!(%error, "ignored an announcement that cannot be read"),
         }
@@ -157,12 +163,41 @@ impl Puller {
             return;
         }
         let delivery = Delivery { lane: lane.clone(), sequence, count, message: message.message };
-        let bytes = delivery.message.length;
+        let state = self.state.clone();
+        self.start(lane, sequence, delivery.message.length, async move { delivery.work(&state).await });
+    }
+
+    /// Takes jobs of a quick model past the queue, unless that would put them ahead of any in it.
+    fn consider(&mut self, offer: Offer) {
+        let (state, lane, now) = (self.state.clone(), offer.lane.clone(), Instant::now());
+        let standing = |model: &_| state.models.standing(model, now);
+        let is_ahead = |watched: &Watched| {
+            watched.lane.rank() <= lane.rank() && (watched.backlog || (watched.announced && watched.pull.is_none()))
+        };
+        let own @ Standing { is_loaded, yields, is_closed, .. } = standing(&lane.digest);
+        let is_welcome = is_loaded && yields && !is_closed && !state.mode.is_draining() && self.admits(&lane);
+        if !is_welcome
+            || self.lanes.values().any(is_ahead)
+            || self.capacity.room(now, standing).for_lane(&lane, own) == 0
+        {
+            return bundled::decline(&state, offer);
+        }
+        let bytes = offer.jobs.iter().map(|(job, _)| job.body.len()).sum();
+        self.start(lane, 0, bytes, async move { bundled::accept(&state, offer).await });
+    }
+
+    fn start(
+        &mut self,
+        lane: Arc<Lane>,
+        sequence: u64,
+        bytes: usize,
+        work: impl Future<Output = Option<Duration>> + Send + 'static,
+    ) {
         self.capacity.hold(&lane, bytes);
-        let (state, finished) = (self.state.clone(), self.finished.clone());
+        // Even a panic must give the room back. The lease then runs out, and the job is delivered again.
+        let (work, finished) = (AssertUnwindSafe(Box::pin(work)).catch_unwind(), self.finished.clone());
         self.state.deliveries.spawn(async move {
-            // Even a panic must give the room back. The lease then runs out, and the job is delivered again.
-            let slot_time = AssertUnwindSafe(delivery.work(&state)).catch_unwind().await.unwrap_or_default();
+            let slot_time = work.await.unwrap_or_default();
             let _ = finished.send(Finished { lane, sequence, bytes, slot_time });
         });
     }

@@ -1,7 +1,6 @@
 //! Sends news of `run` jobs to their coordinators, together where it arose together, and settles
 //! deliveries after their news.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,9 +25,16 @@ const LEAST_LEEWAY: Duration = Duration::from_millis(10);
 const MOST_LEEWAY: Duration = Duration::from_millis(80);
 const MOST_AT_ONCE: usize = 1024;
 
+/// News goes back the way that its job came.
+#[derive(Clone, PartialEq)]
+pub enum Origin {
+    Coordinator(Name),
+    Shortcut,
+}
+
 pub enum Outgoing {
     /// With how long it may wait for company.
-    Report(Name, Report, Duration),
+    Report(Origin, Report, Duration),
     Acknowledgement(Subject, AckKind),
     Marker(oneshot::Sender<()>),
 }
@@ -43,10 +49,10 @@ impl Reports {
     }
 
     /// `waited` is how long the job stood behind others here.
-    pub fn report(&self, coordinator: &Name, report: Report, waited: Duration) {
+    pub fn report(&self, origin: &Origin, report: Report, waited: Duration) {
         let leeway =
             Some(waited / LEEWAY_SHARE).filter(|leeway| *leeway >= LEAST_LEEWAY).unwrap_or_default().min(MOST_LEEWAY);
-        let _ = self.0.send(Outgoing::Report(coordinator.clone(), report, leeway));
+        let _ = self.0.send(Outgoing::Report(origin.clone(), report, leeway));
     }
 
     pub fn acknowledge(&self, delivery: Subject, kind: AckKind) {
@@ -61,21 +67,33 @@ impl Reports {
     }
 }
 
-pub async fn send(state: Arc<State>, mut outgoing: UnboundedReceiver<Outgoing>) {
+pub async fn send(
+    state: Arc<State>,
+    mut outgoing: UnboundedReceiver<Outgoing>,
+    shortcut: UnboundedSender<Vec<Report>>,
+) {
     let (farm, mut arrived) = (&state.farm, Vec::new());
     while outgoing.recv_many(&mut arrived, MOST_AT_ONCE).await > 0 {
         wait_for_company(&mut outgoing, &mut arrived).await;
         let (mut reports, mut acknowledgements, mut markers) =
-            (HashMap::<Name, Vec<Report>>::new(), Vec::new(), Vec::new());
+            (Vec::<(Origin, Vec<Report>)>::new(), Vec::new(), Vec::new());
         for item in arrived.drain(..) {
             match item {
-                Outgoing::Report(coordinator, report, _) => reports.entry(coordinator).or_default().push(report),
+                Outgoing::Report(origin, report, _) => match reports.iter_mut().find(|(known, _)| *known == origin) {
+                    Some((_, reports)) => reports.push(report),
+                    None => reports.push((origin, vec![report])),
+                },
                 Outgoing::Acknowledgement(delivery, kind) => acknowledgements.push((delivery, kind)),
                 Outgoing::Marker(marker) => markers.push(marker),
             }
         }
         let max_bytes = BUNDLE_BYTES.min(farm.inline_limit());
-        for (coordinator, reports) in reports {
+        for (origin, reports) in reports {
+            let Origin::Coordinator(coordinator) = origin else {
+                // A coordinator that has gone has no callers.
+                let _ = shortcut.send(reports);
+                continue;
+            };
             for pack in bundle::pack(reports, usize::MAX, max_bytes, |report| report.reply.len() + REPORT_BYTES) {
                 farm.tell(farm.names.reports(&coordinator), bundle::encode(&pack)).await;
             }

@@ -20,6 +20,7 @@ impl Unused {
         let (store, grace, names) = (ModelStore::new(&state.farm), state.sweeper.grace(), &state.farm.names);
         let revision = store.revision().await?;
         let mut used: HashSet<Digest> = store.records().await?.into_iter().map(|record| record.digest).collect();
+        used.extend(state.runs.table.handed_over().iter().map(|lane| lane.digest.clone()));
         let mut lanes = state.lanes.all(Way::Run).await?;
         lanes.extend(state.lanes.all(Way::Submit).await?);
         for (lane, info) in &lanes {

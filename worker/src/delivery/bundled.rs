@@ -14,19 +14,42 @@ use ortyard_shared::job::Job;
 use ortyard_shared::lane::Lane;
 use ortyard_shared::limits::{HEARTBEAT, MAX_CRASHES, RUN_WITH_FAULTS};
 use ortyard_shared::result::JobResult;
-use ortyard_shared::{Code, Failure, JobId, Name, live};
+use ortyard_shared::shortcut::Offer;
+use ortyard_shared::{Code, Failure, JobId, live};
 
 use super::{Delivery, Settlement};
 use crate::execute::{Ended, Listener, execute, span_of_try};
+use crate::reports::Origin;
 use crate::{State, peers};
 
 pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Settlement> {
     let JobBundle { coordinator, jobs } = bundle::decode(&delivery.message.payload)?;
-    let is_late = jobs.first().is_some_and(|(job, _)| job.spec.admitted_us.elapsed() > HEARTBEAT);
-    let (caller, lane, arrived) =
-        (WaitingCaller { state, coordinator: &coordinator, is_late }, &*delivery.lane, Instant::now());
     // Jobs are put back by their reports, so a bundle comes again only when its worker was lost.
-    let lost_workers = delivery.count - 1;
+    Ok((AckKind::Ack, run_all(state, &delivery.lane, jobs, Origin::Coordinator(coordinator), delivery.count - 1).await))
+}
+
+pub async fn accept(state: &Arc<State>, Offer { lane, jobs }: Offer) -> Option<Duration> {
+    state.giving_up.run_until_cancelled(run_all(state, &lane, jobs, Origin::Shortcut, 0)).await?
+}
+
+pub fn decline(state: &State, offer: Offer) {
+    for (job, history) in offer.jobs {
+        let report =
+            Report { id: job.spec.id, news: News::PutBack { history, pause: Duration::ZERO }, reply: Bytes::new() };
+        state.reports.report(&Origin::Shortcut, report, Duration::ZERO);
+    }
+}
+
+/// Returns the slot time that they took, unless any was put back.
+async fn run_all(
+    state: &Arc<State>,
+    lane: &Lane,
+    jobs: Vec<(Job, History)>,
+    origin: Origin,
+    lost_workers: u32,
+) -> Option<Duration> {
+    let is_late = jobs.first().is_some_and(|(job, _)| job.spec.admitted_us.elapsed() > HEARTBEAT);
+    let (caller, arrived) = (WaitingCaller { state, origin, is_late }, Instant::now());
     let run = async |(job, mut history): (Job, History)| {
         history.attempts += lost_workers;
         if let Some(parent) = job.spec.traced().filter(|_| lost_workers > 0) {
@@ -65,7 +88,7 @@ pub async fn run(state: &Arc<State>, delivery: &Delivery) -> anyhow::Result<Sett
     while let Some(slot_time) = running.next().await {
         total = total.zip(slot_time).map(|(total, more)| total.saturating_add(more));
     }
-    Ok((AckKind::Ack, total))
+    total
 }
 
 /// `None` if the caller is better served by hearing of the fault.
@@ -80,14 +103,14 @@ async fn pause_after(state: &State, lane: &Lane, job: &Job, fault: &Failure) -> 
 
 struct WaitingCaller<'a> {
     state: &'a State,
-    coordinator: &'a Name,
+    origin: Origin,
     /// The coordinator may have queued its jobs a second time.
     is_late: bool,
 }
 
 impl WaitingCaller<'_> {
     fn tell(&self, id: &JobId, news: News, reply: Bytes, waited: Duration) {
-        self.state.reports.report(self.coordinator, Report { id: id.clone(), news, reply }, waited);
+        self.state.reports.report(&self.origin, Report { id: id.clone(), news, reply }, waited);
     }
 }
 

@@ -1,6 +1,6 @@
 //! One message from a lane, from its arrival to its acknowledgement.
 
-mod bundled;
+pub mod bundled;
 mod stored;
 
 use std::sync::Arc;

@@ -13,12 +13,14 @@ use ortyard_shared::job::Job;
 use ortyard_shared::lane::Announcement;
 use ortyard_shared::limits::ENVELOPE_BYTES;
 use ortyard_shared::pace::Pace;
+use ortyard_shared::shortcut::Offer;
 use ortyard_shared::{Digest, Failure};
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use super::Runs;
+use super::table::Place;
 use crate::State;
 use crate::lanes::Receipt;
-use crate::runs::ToBundle;
 
 const MAX_JOBS: usize = 128;
 /// A bundle goes to one worker, so heavy jobs must travel apart to spread.
@@ -28,9 +30,15 @@ const SPEC_BYTES: usize = ENVELOPE_BYTES / 4;
 /// A publish sent as the server went down is never answered, and must not hold up the next.
 const CONFIRMATION_WAIT: Duration = Duration::from_secs(2);
 
+pub struct ToBundle {
+    pub lane: Arc<Announcement>,
+    pub may_hand_over: bool,
+    pub job: (Job, History),
+}
+
 /// How quick each model's jobs have been lately.
 #[derive(Default)]
-pub struct Paces(Mutex<HashMap<Digest, Pace>>);
+pub struct Paces(Mutex<HashMap<Digest, Pace, quick_cache::DefaultHashBuilder>>);
 
 impl Paces {
     pub fn record(&self, model: &Digest, slot_time: Duration) {
@@ -45,24 +53,41 @@ impl Paces {
 pub async fn bundle(state: Arc<State>, mut jobs: UnboundedReceiver<ToBundle>) {
     let mut arrived = Vec::new();
     while jobs.recv_many(&mut arrived, 8 * MAX_JOBS).await > 0 {
-        let mut by_lane: Vec<(Arc<Announcement>, Vec<_>)> = Vec::new();
-        for (lane, job) in arrived.drain(..) {
-            match by_lane.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &lane)) {
-                Some((_, jobs)) => jobs.push(job),
-                None => by_lane.push((lane, vec![job])),
+        let mut by_lane: Vec<(Arc<Announcement>, bool, Vec<_>)> = Vec::new();
+        for ToBundle { lane, may_hand_over, job } in arrived.drain(..) {
+            match by_lane.iter_mut().find(|known| Arc::ptr_eq(&known.0, &lane) && known.1 == may_hand_over) {
+                Some((.., jobs)) => jobs.push(job),
+                None => by_lane.push((lane, may_hand_over, vec![job])),
             }
         }
         let max_bytes = BUNDLE_BYTES.min(state.farm.inline_limit());
         let mut sends = Vec::new();
-        for (lane, jobs) in by_lane {
+        for (lane, may_hand_over, jobs) in by_lane {
             let max_jobs = state.runs.paces.jobs_a_bundle(&lane.lane.digest);
             let packs = bundle::pack(jobs, max_jobs, max_bytes, |(job, history)| {
                 job.body.len() + if history.setbacks.is_empty() { SPEC_BYTES } else { ENVELOPE_BYTES }
             });
-            sends.extend(packs.into_iter().map(|jobs| send(&state, lane.clone(), jobs)));
+            // Only the queue shares jobs fairly among several workers.
+            let hands_over = may_hand_over && state.workers.only_one_serves(&lane.lane.placement);
+            let to_queue =
+                packs.into_iter().filter_map(|jobs| if hands_over { offer(&state, &lane, jobs) } else { Some(jobs) });
+            sends.extend(to_queue.map(|jobs| send(&state, lane.clone(), jobs)));
         }
         join_all(sends).await;
     }
+}
+
+/// Returns the jobs if this process has no worker.
+fn offer(state: &State, lane: &Announcement, jobs: Vec<(Job, History)>) -> Option<Vec<(Job, History)>> {
+    let Runs { shortcut, table, .. } = &state.runs;
+    if shortcut.is_closed() {
+        return Some(jobs);
+    }
+    let lane = Arc::new(lane.lane.clone());
+    table.placed(&jobs, &Ok(Place::HandedOver(Arc::downgrade(&lane))));
+    // If the worker has gone just now, the jobs are seen to be lost.
+    drop(shortcut.send(Offer { lane, jobs }));
+    None
 }
 
 #[tracing::instrument(level = "debug", name = "queue", skip_all, fields(jobs = jobs.len()))]
@@ -75,6 +100,6 @@ async fn send(state: &State, lane: Arc<Announcement>, jobs: Vec<(Job, History)>)
         Ok(Err(error)) => Err(publish_failure(&error)),
         Err(error) => Err(Failure::unavailable("queue the job", error)),
     };
-    state.runs.queued(&bundle.jobs, &receipt);
+    state.runs.table.placed(&bundle.jobs, &receipt.map(Place::Queued));
     state.lanes.announce(&lane);
 }

@@ -1,13 +1,15 @@
 //! `run`: jobs whose callers are waiting for a reply.
 
-use std::collections::HashMap;
+mod bundler;
+mod table;
+
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
-use ortyard_shared::bundle::{self, News, Report};
+
+use ortyard_shared::bundle::{News, Report};
 use ortyard_shared::cache::{Reusable, Reuse};
 use ortyard_shared::caller::Caller;
 use ortyard_shared::history::History;
@@ -16,16 +18,22 @@ use ortyard_shared::lane::{Announcement, Way};
 use ortyard_shared::limits::{HEARTBEAT, RUN_WITH_FAULTS, RUN_WITHOUT_WORKER};
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
-use ortyard_shared::{Code, Failure, JobId, live};
+use ortyard_shared::shortcut::Offer;
+use ortyard_shared::{Code, Failure, live};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
+pub use bundler::bundle;
+use bundler::{Paces, ToBundle};
+pub use table::follow_reports;
+use table::{Event, Place, Table};
+
 use crate::admission::{Admitted, admit};
-use crate::bundler::Paces;
+
 use crate::cache::{Flight, Found};
-use crate::lanes::Receipt;
+
 use crate::live::Relay;
 use crate::workers::no_worker;
 use crate::{State, submitted};
@@ -34,36 +42,17 @@ use crate::{State, submitted};
 const QUEUE_TRIES: u32 = 40;
 const QUEUE_PAUSE: Duration = Duration::from_millis(250);
 
-pub type ToBundle = (Arc<Announcement>, (Job, History));
-
-/// The table is bounded by the limit on open requests, and so are its channels.
 pub struct Runs {
-    waiting: Mutex<HashMap<JobId, Waiting>>,
+    pub table: Table,
     to_bundle: UnboundedSender<ToBundle>,
-    pub paces: Paces,
-}
-
-struct Waiting {
-    /// A report, or why the job could not be queued.
-    events: UnboundedSender<Result<Report, Failure>>,
-    receipt: Option<Receipt>,
+    shortcut: UnboundedSender<Offer>,
+    paces: Paces,
 }
 
 impl Runs {
-    pub fn new() -> (Self, UnboundedReceiver<ToBundle>) {
+    pub fn new(shortcut: UnboundedSender<Offer>) -> (Self, UnboundedReceiver<ToBundle>) {
         let (to_bundle, receiver) = mpsc::unbounded_channel();
-        (Self { waiting: Mutex::default(), to_bundle, paces: Paces::default() }, receiver)
-    }
-
-    pub fn queued(&self, jobs: &[(Job, History)], outcome: &Result<Receipt, Failure>) {
-        let mut waiting = self.waiting.lock().unwrap();
-        for (job, _) in jobs {
-            match (waiting.get_mut(&job.spec.id), outcome) {
-                (Some(run), Ok(receipt)) => run.receipt = Some(*receipt),
-                (Some(run), Err(failure)) => drop(run.events.send(Err(failure.clone()))),
-                (None, _) => {}
-            }
-        }
+        (Self { table: Table::default(), to_bundle, shortcut, paces: Paces::default() }, receiver)
     }
 }
 
@@ -146,10 +135,8 @@ impl Run<'_> {
         {
             return Ok(self.reuse(&output).await);
         }
-        let (events, receiver) = mpsc::unbounded_channel();
-        runs.waiting.lock().unwrap().insert(job.spec.id.clone(), Waiting { events, receipt: None });
-        let outcome = self.follow(receiver).await;
-        runs.waiting.lock().unwrap().remove(&job.spec.id);
+        let outcome = self.follow(runs.table.enter(&job.spec.id)).await;
+        runs.table.leave(&job.spec.id);
         let (reply, reuse) = outcome?;
         if let Some((key, output)) = key.and_then(|key| Some((key, reuse.output_in(&reply)?))) {
             if let Some(Flight::First(lead)) = &mut flight {
@@ -181,10 +168,7 @@ impl Run<'_> {
         }
     }
 
-    async fn follow(
-        &mut self,
-        mut events: UnboundedReceiver<Result<Report, Failure>>,
-    ) -> Result<(Bytes, Reuse), Failure> {
+    async fn follow(&mut self, mut events: UnboundedReceiver<Event>) -> Result<(Bytes, Reuse), Failure> {
         let Admitted { lane, job, .. } = self.admitted;
         self.queue().await?;
         let mut tick = pin!(sleep(HEARTBEAT.min(job.spec.time_left())));
@@ -223,7 +207,10 @@ impl Run<'_> {
                 }
                 Ok(Report { news: News::PutBack { history, pause }, .. }) => {
                     self.history = history;
-                    Box::pin(sleep(pause.min(HEARTBEAT).min(job.spec.time_left()))).await;
+                    // Even no time at all would last until the timer's next millisecond.
+                    if !pause.is_zero() {
+                        Box::pin(sleep(pause.min(HEARTBEAT).min(job.spec.time_left()))).await;
+                    }
                     self.queue().await?;
                 }
                 // It was queued, though that was not confirmed.
@@ -244,12 +231,15 @@ impl Run<'_> {
                 Err(failure) => Box::pin(self.pause_after(failure)).await?,
             }
         };
-        if let Some(waiting) = runs.waiting.lock().unwrap().get_mut(&self.admitted.job.spec.id) {
-            waiting.receipt = None;
+        let job = self.admitted.job.clone();
+        // A job is offered once. A session's pieces must not pass its worker's subscription, which goes through NATS.
+        let is_first = self.queued_in.replace(lane.clone()).is_none();
+        let may_hand_over = is_first && job.spec.idle.is_none();
+        if !is_first {
+            runs.table.forget_place(&job.spec.id);
         }
-        self.queued_in = Some(lane.clone());
         self.seems_lost = false;
-        runs.to_bundle.send((lane, (self.admitted.job.clone(), self.history.clone()))).map_err(|_| stopping())
+        runs.to_bundle.send(ToBundle { lane, may_hand_over, job: (job, self.history.clone()) }).map_err(|_| stopping())
     }
 
     async fn pause_after(&mut self, failure: Failure) -> Result<(), Failure> {
@@ -275,7 +265,7 @@ impl Run<'_> {
         if let Some(relay) = &self.relay {
             return relay.check_worker();
         }
-        let receipt = runs.waiting.lock().unwrap().get(&job.spec.id).and_then(|waiting| waiting.receipt);
+        let place = runs.table.place(&job.spec.id);
         let hopeless = if workers.any_serving(&lane.placement) {
             self.unserved_since = None;
             workers.why_all_rest(lane).filter(|_| job.spec.admitted_us.elapsed() > RUN_WITH_FAULTS)
@@ -284,14 +274,17 @@ impl Run<'_> {
             (waited > RUN_WITHOUT_WORKER || draining.is_cancelled()).then(|| no_worker(&lane.placement))
         };
         if let Some(failure) = hopeless {
-            if let Some(receipt) = receipt {
+            if let Some(Place::Queued(receipt)) = place {
                 lanes.abandon(receipt).await;
             }
             return Err(failure);
         }
         // A job that has left the queue, and whose report has not come a tick later, was lost
         // with the server's memory or with a connection.
-        let gone = self.queued_in.as_ref().zip(receipt).is_some_and(|(lane, receipt)| lanes.is_gone(lane, receipt));
+        let gone = self.queued_in.as_ref().zip(place).is_some_and(|(lane, place)| match place {
+            Place::Queued(receipt) => lanes.is_gone(lane, receipt),
+            Place::HandedOver(held) => held.strong_count() == 0,
+        });
         if std::mem::replace(&mut self.seems_lost, gone) && gone {
             tracing::debug!("queueing a lost job again");
             self.queue().await?;
@@ -302,20 +295,4 @@ impl Run<'_> {
 
 pub fn stopping() -> Failure {
     Failure::new(Code::Unavailable, "this coordinator is stopping; send the request again")
-}
-
-pub async fn follow_reports(state: Arc<State>) -> anyhow::Result<impl Future<Output = ()>> {
-    let mut messages = state.farm.nats.subscribe(state.farm.names.reports(&state.id)).await?;
-    Ok(async move {
-        while let Some(message) = messages.next().await {
-            let reports =
-                bundle::decode::<Vec<Report>>(&message.payload).inspect_err(|error| tracing::error!("{error:#}"));
-            let waiting = state.runs.waiting.lock().unwrap();
-            for report in reports.into_iter().flatten() {
-                if let Some(run) = waiting.get(&report.id) {
-                    drop(run.events.send(Ok(report)));
-                }
-            }
-        }
-    })
 }

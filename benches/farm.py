@@ -35,20 +35,21 @@ class Farm:
         reply = await self.client.request(f"ortyard.{subject}", payload, timeout=120, headers=headers or None)
         return json.loads(reply.data)
 
-    async def put(self, data: bytes) -> str:
-        """Stores an object, and returns its name."""
-        offer = await self.ask("blob.put", {"size": len(data)})
+    async def send(self, transfer: Any, data: bytes) -> None:
         for start in range(0, len(data), PIECE):
-            reply = await self.client.request(offer["subject"], data[start : start + PIECE], timeout=120)
-        return str(json.loads(reply.data)["name"])
+            await self.client.request(transfer["subject"], data[start : start + PIECE], timeout=120)
+
+    async def fetch(self, transfer: Any) -> bytes:
+        data = bytearray()
+        while len(data) < transfer["size"]:
+            data += (await self.client.request(transfer["subject"], timeout=120)).data
+        return bytes(data)
 
     async def take(self, reference: Any) -> bytes:
         """Reads an object, and deletes it."""
-        offer, data = await self.ask("blob.get", reference), bytearray()
-        while len(data) < offer["size"]:
-            data += (await self.client.request(offer["subject"], timeout=120)).data
+        data = await self.fetch(await self.ask("blob.get", reference))
         await self.ask("blob.delete", reference)
-        return bytes(data)
+        return data
 
     def cli(self, *arguments: str | Path) -> bytes:
         done = subprocess.run([BINARY, "--server", self.url, *arguments], capture_output=True, check=False)

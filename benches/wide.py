@@ -35,21 +35,25 @@ async def measure(live: Farm, model: str, case: Case) -> dict[str, float]:
     source.write_bytes("\n".join(case.texts).encode() or case.body)
     target = live.log.with_name(f"out{case.suffix}")
     connection = http.client.HTTPConnection(live.http_address(), timeout=TIMEOUT_S)
+    replies = await live.client.subscribe(live.client.new_inbox())
 
     async def in_process() -> bytes:
         return case.baseline(case.body)
 
     async def by_nats() -> bytes:
-        body, sent = case.body, headers
-        if len(body) > live.client.max_payload - HEADER_ROOM:
-            body, sent = b"", headers | {"Ortyard-Input": await live.put(body)}
-        reply = await live.client.request(f"ortyard.run.{model}", body, TIMEOUT_S, headers=sent)
+        is_large = len(case.body) > live.client.max_payload - HEADER_ROOM
+        sent = headers | {"Ortyard-Attach": "true", "Ortyard-Pieces": str(len(case.body) if is_large else 0)}
+        await live.client.publish(f"ortyard.run.{model}", b"" if is_large else case.body, replies.subject, sent)
+        if is_large:
+            await live.send(json.loads((await replies.next_msg(TIMEOUT_S)).data), case.body)
+        reply = await replies.next_msg(TIMEOUT_S)
+        data = await live.fetch(json.loads(reply.data)) if "Ortyard-Pieces" in (reply.headers or {}) else reply.data
         # An inline output is parsed later, off the clock, as those of the other ways are.
-        if len(reply.data) > HEADER_ROOM:
-            return reply.data
-        result = json.loads(reply.data)
+        if b'"output":' in data[:HEADER_ROOM]:
+            return data
+        result = json.JSONDecoder().raw_decode(data[:HEADER_ROOM].decode("latin-1"))[0]
         assert result["state"] == "succeeded" and not result["cached"], result
-        return await live.take(result["output_ref"]) if "output_ref" in result else reply.data
+        return await live.take(result["output_ref"]) if "output_ref" in result else data[-result["attached_bytes"] :]
 
     async def by_cli() -> bytes:
         if case.suffix == ".json":

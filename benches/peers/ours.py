@@ -35,6 +35,9 @@ class Ortyard(System):
         if self.int8:
             add = ["model", "add", SOURCE, "--precision", "int8", "--name", self.model]
             subprocess.run([*self.command, *add], stdout=subprocess.DEVNULL, check=True)
+        if "--no-worker" in self.flags:
+            self.spawn(*self.command, "worker", piped=True)
+            assert self.processes[1].stdout and self.processes[1].stdout.readline(), "the worker did not start"
         asyncio.run(self.ask([0]))
 
     def prepare(self) -> None:

@@ -27,6 +27,7 @@ def tiny_systems(row: str, work: Workload, home: Path) -> Systems:
     systems: Systems = {"ortyard": Ortyard(Check(work), submit=row == "submit")}
     if row == "submit":
         return systems | {"Celery on Redis": Celery(Check(work), home, replace(settings, workers=CORES))}
+    systems["ortyard, worker apart"] = Ortyard(Check(work), "--no-worker")
     if row == "latency":
         return systems | {"mosec, no batching": Mosec(Check(work), home, replace(settings, batch=1))}
     systems["mosec, tuned"] = Mosec(Check(work), home, settings)

@@ -12,7 +12,7 @@ use ortyard_shared::clock::Timestamp;
 use ortyard_shared::failure::quoted;
 use ortyard_shared::group::{GROUP_TOKEN, group_of};
 use ortyard_shared::job::{Job, JobSpec};
-use ortyard_shared::lane::{Lane, Placement, Way};
+use ortyard_shared::lane::{Lane, Way};
 use ortyard_shared::limits::{DEFAULT_DEADLINE, DEFAULT_IDLE, MAX_IDLE};
 use ortyard_shared::manifest::ModelRecord;
 use ortyard_shared::options::{Options, Switch};
@@ -24,8 +24,7 @@ use crate::cache::Found;
 use crate::models::Model;
 use crate::{State, submitted, turns};
 
-/// Larger inputs are checked on another thread, so that other requests do not wait.
-const QUICK_CHECK_BYTES: usize = 64 << 10;
+const QUICK_READ_BYTES: usize = 64 << 10;
 
 /// A range is never moved to an object, and its list of frames has to fit its result.
 const MOST_RANGE_BYTES: usize = 512 << 10;
@@ -80,7 +79,7 @@ pub async fn admit(
         model: record.name.clone(),
         digest: record.digest.clone(),
         priority: options.priority.unwrap_or_default(),
-        placement: Placement { flavour: options.flavour.unwrap_or_default(), pool: options.pool },
+        placement: options.placement(),
     };
     let mut spec = JobSpec {
         id: options.id.filter(|_| way == Way::Submit).unwrap_or_else(JobId::generate),
@@ -100,6 +99,7 @@ pub async fn admit(
         after: options.after_job,
         idle,
         attaches_output: lane.way == Way::Run && options.attach == Some(Switch::On),
+        takes_any_size: false,
     };
     spec.follow_trace(options.traceparent.as_deref().and_then(Context::parse).unwrap_or_else(Context::new_trace));
     let span = spec.traced().map(|parent| parent.span(Service::Coordinator, "admit", admitted_us));
@@ -116,7 +116,10 @@ pub async fn admit(
         && idle.is_none()
         && !lane.is_of_groups()
         && state.cache.is_for(&lane.digest);
-    let key = uses_cache.then(|| CacheKey::of(&lane, &spec, &body));
+    let key = match uses_cache {
+        true => Some(read((&lane, &spec, &body), |lane, spec, body| CacheKey::of(lane, spec, body)).await?),
+        false => None,
+    };
     let lookup =
         span.as_ref().filter(|_| uses_cache).map(|span| span.own.span(Service::Coordinator, "cache", Timestamp::now()));
     let found = match key {
@@ -132,15 +135,14 @@ pub async fn admit(
         state.workers.require(&lane.placement).await?;
         state.workers.why_all_rest(&lane).filter(|why| why.code == Code::Busy).map_or(Ok(()), Err)?;
     }
-    // The request fitted a message, but would not with what is put around it.
-    let spilled = body.len() > state.farm.inline_limit() && !(way == Way::Run && is_answered);
-    if spilled {
-        spec.blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(&mut body)[..])).await?);
+    let mut admitted = Admitted { lane, job: Job { spec, body }, key, found, spilled: false };
+    if admitted.lane.way == Way::Submit {
+        admitted.fit_a_message(state).await?;
     }
     // Only now, so that a refusal leaves no span without its parent.
     lookup.into_iter().chain(span.map(|span| (span, Timestamp::now()))).for_each(|(span, end)| span.send_until(end));
-    state.counts.recent.note(&lane.model, |tally| tally.took(Stage::Admit, admitted_us.elapsed()));
-    Ok(Admitted { lane, job: Job { spec, body }, key, found, spilled })
+    state.counts.recent.note(&admitted.lane.model, |tally| tally.took(Stage::Admit, admitted_us.elapsed()));
+    Ok(admitted)
 }
 
 /// `None` unless the job is a live session.
@@ -159,6 +161,16 @@ fn idle_of_session(way: Way, options: &Options, body: &[u8]) -> Result<Option<Du
 }
 
 impl Admitted {
+    /// Moves the input to an object if it would not fit a message, with what is put around it.
+    pub async fn fit_a_message(&mut self, state: &State) -> Result<(), Failure> {
+        let Job { spec, body } = &mut self.job;
+        if body.len() > state.farm.inline_limit() {
+            spec.blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(body)[..])).await?);
+            self.spilled = true;
+        }
+        Ok(())
+    }
+
     /// Removes what admission stored, once no worker will need it.
     pub async fn discard(&self, state: &State) {
         if let Some(blob) = self.job.spec.blob.as_ref().filter(|_| self.spilled)
@@ -170,20 +182,28 @@ impl Admitted {
 }
 
 async fn check(model: &Arc<Model>, spec: &JobSpec, body: &Bytes) -> Result<(), Failure> {
-    fn check_now(model: &Model, spec: &JobSpec, body: &[u8]) -> Result<(), Failure> {
+    let check = |model: &Arc<Model>, spec: &JobSpec, body: &Bytes| {
         (model.input.check)(Input {
             content_type: spec.content_type.as_deref(),
             accept: spec.accept.as_deref(),
             is_live: spec.idle.is_some(),
-            ..Input::json(body)
+            ..Input::sharing(body)
         })
+    };
+    read((model, spec, body), check).await?
+}
+
+/// A large input is read on another thread, so that other requests do not wait.
+async fn read<With: Clone + Send + 'static, T: Send + 'static>(
+    (with, spec, body): (&With, &JobSpec, &Bytes),
+    read: fn(&With, &JobSpec, &Bytes) -> T,
+) -> Result<T, Failure> {
+    if body.len() <= QUICK_READ_BYTES {
+        return Ok(read(with, spec, body));
     }
-    if body.len() <= QUICK_CHECK_BYTES {
-        return check_now(model, spec, body);
-    }
-    let (model, spec, body) = (model.clone(), spec.clone(), body.clone());
-    let checked = tokio::task::spawn_blocking(move || check_now(&model, &spec, &body)).await;
-    checked.map_err(|error| Failure::unavailable("check the input", error))?
+    let (with, spec, body) = (with.clone(), spec.clone(), body.clone());
+    let done = tokio::task::spawn_blocking(move || read(&with, &spec, &body)).await;
+    done.map_err(|error| Failure::unavailable("read the input", error))
 }
 
 /// An input in the object store is read, and checked, only by the runner.

@@ -8,11 +8,11 @@ use async_nats::jetstream::consumer::{self, AckPolicy, pull};
 use async_nats::jetstream::context::ConsumerInfoErrorKind;
 use async_nats::jetstream::stream;
 use futures_util::{StreamExt, TryStreamExt};
-use ortyard_shared::Failure;
 use ortyard_shared::caller::json;
 use ortyard_shared::connection::Connection;
 use ortyard_shared::lane::{Announcement, Lane, Way};
 use ortyard_shared::limits::{HEARTBEAT, LEASE};
+use ortyard_shared::{Failure, QuickMap};
 use tokio::sync::{Notify, OnceCell};
 
 use crate::{State, storage};
@@ -47,7 +47,7 @@ pub struct Lanes {
     pub replicas: usize,
     runs: Mutex<Survey>,
     submitted: Mutex<HashMap<Lane, consumer::Info>>,
-    open: Mutex<HashMap<Lane, Arc<OnceCell<Arc<Announcement>>>>>,
+    open: Mutex<QuickMap<Lane, Arc<OnceCell<Arc<Announcement>>>>>,
     to_announce: Mutex<HashSet<Announcement>>,
     announce_now: Notify,
     survey_now: Notify,

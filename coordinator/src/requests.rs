@@ -16,6 +16,7 @@ use ortyard_shared::trace::{self, Context, Service, Span, SpanKind};
 use ortyard_shared::{Code, Failure, Name};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::transfers::large_run;
 use crate::{State, runs, status, submitted, transfers};
 
 pub const QUEUE_GROUP: &str = "coordinators";
@@ -66,9 +67,11 @@ impl Default for Open {
 }
 
 fn take(room: &Arc<Semaphore>, amount: usize) -> Result<OwnedSemaphorePermit, Failure> {
-    room.clone().try_acquire_many_owned(amount as u32).map_err(|_| {
-Failure::new(Code::Busy, format!("the coordinator has {MAX_OPEN_REQUESTS} requests or {MAX_OPEN_REQUEST_BYTES} bytes open; try again later"))
-})
+    let full = |_| {
+        let room = format!("{MAX_OPEN_REQUESTS} requests or {MAX_OPEN_REQUEST_BYTES} bytes");
+        Failure::new(Code::Busy, format!("the coordinator has {room} open; try again later"))
+    };
+    room.clone().try_acquire_many_owned(amount as u32).map_err(full)
 }
 
 impl Open {
@@ -80,6 +83,12 @@ impl Open {
 impl Place {
     pub fn grow(&mut self, open: &Open, bytes: usize) -> Result<(), Failure> {
         take(&open.bytes, bytes).map(|more| self.bytes.merge(more))
+    }
+
+    /// For what need not be in memory, and so leaves half the room to what must.
+    pub fn grow_if_roomy(&mut self, open: &Open, bytes: u64) -> bool {
+        open.bytes.available_permits() as u64 >= bytes + MAX_OPEN_REQUEST_BYTES as u64 / 2
+            && self.grow(open, bytes as usize).is_ok()
     }
 }
 
@@ -93,20 +102,20 @@ async fn handle(state: Arc<State>, endpoint: usize, mut message: Message) {
         return tracing::warn!(subject = %quoted(&message.subject), "dropped a request without a usable reply subject");
     }
     let (began, caller) = (Instant::now(), Caller::new(&state.farm.nats, message.reply.take()));
-    let answer = match state
-        .open
-        .enter(message.length)
-        .and_then(|place| Ok((place, Box::new(Options::from_headers(message.headers.take().as_ref())?))))
-    {
-        Ok((_place, options)) => {
-            answer(&state, &caller, names.strip(&message.subject).unwrap_or_default(), options, message.payload).await
+    let request = names.strip(&message.subject).unwrap_or_default();
+    let read = |place| Ok((place, Box::new(Options::from_headers(message.headers.take().as_ref())?)));
+    let answer = match state.open.enter(message.length).and_then(read) {
+        Ok((mut place, options)) if options.pieces.is_some() => {
+            Box::pin(large_run::answer(&state, &caller, &mut place, request, options, message.payload)).await
         }
+        Ok((_place, options)) => answer(&state, &caller, request, options, message.payload).await.map(Some),
         Err(failure) => Err(failure),
     };
     let answer = answer.inspect_err(|failure| state.counts.refused(failure.code));
     state.service.count(endpoint, began.elapsed(), answer.as_ref().err());
     match answer {
-        Ok(body) => caller.answer(body).await,
+        Ok(Some(body)) => caller.answer(body).await,
+        Ok(None) => {}
         Err(failure) if caller.reply.is_none() => tracing::warn!(%failure, "refused a job whose sender wants no reply"),
         Err(failure) => {
             tracing::debug!(code = %failure.code, %failure, "refused");

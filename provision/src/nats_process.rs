@@ -64,9 +64,11 @@ impl NatsProcess {
             Door::Loopback => ("always", format!("server_name: {SYNCED_SERVER_NAME}\n")),
             Door::Guarded(_, guard) => ("always", format!("server_name: {SYNCED_SERVER_NAME}\n{guard}")),
         };
+        // Most subjects name one job or reply, so a cache of them only costs time.
         let config = format!(
-            "max_payload: 8MB\nmax_pending: 256MB\njetstream {{ sync_interval: \"{sync}\", max_file_store: {NO_STORE_LIMIT} }}\n{access}"
+            "max_payload: 8MB\nmax_pending: 256MB\ndisable_sublist_cache: true\njetstream {{ sync_interval: \"{sync}\", max_file_store: {NO_STORE_LIMIT} }}\n{access}"
         );
+
         fs::write(settings.data.join(CONFIG_FILE), config).context("cannot write the settings of nats-server")?;
         let (child, frozen);
         (child, settings.port, frozen) = launch(&settings).await?;

@@ -5,7 +5,8 @@ use ortyard_shared::frames::Runtime;
 use ortyard_shared::{Code, Failure};
 use prost::Message;
 
-use crate::onnx::proto;
+use crate::onnx::element_type;
+use crate::onnx::proto::{self, node};
 use crate::session::Session;
 
 const SHAPE: [usize; 4] = [1, 1, 2, 2];
@@ -13,7 +14,7 @@ const SHAPE: [usize; 4] = [1, 1, 2, 2];
 /// On a card, the sum needs a kernel that ONNX Runtime has built for that card, the product
 /// cuBLAS, and the convolution cuDNN.
 pub fn run(runtime: &Runtime) -> Result<(), Failure> {
-    let floats = |values: [f32; 4]| Elements::Packed(values.map(f32::to_le_bytes).concat());
+    let floats = |values: [f32; 4]| Elements::Packed(values.map(f32::to_le_bytes).concat().into());
     let input = |name: &str, values| Tensor {
         name: name.into(),
         datatype: Datatype::Fp32,
@@ -38,30 +39,17 @@ pub fn run(runtime: &Runtime) -> Result<(), Failure> {
 fn graph() -> proto::Model {
     let value = |name: &str| {
         let shape = proto::Shape { dim: SHAPE.map(|size| proto::Dimension { dim_value: Some(size as i64) }).into() };
-        let tensor_type = Some(proto::TensorType { elem_type: 1, shape: Some(shape) });
+        let tensor_type = Some(proto::TensorType { elem_type: element_type(Datatype::Fp32), shape: Some(shape) });
         proto::ValueInfo { name: name.into(), r#type: Some(proto::Type { tensor_type, ..Default::default() }) }
     };
-    let node = |operator: &str, inputs: [&str; 2], output: &str| proto::Node {
-        op_type: operator.into(),
-        input: inputs.map(String::from).into(),
-        output: vec![output.into()],
-        ..Default::default()
-    };
-    let raw_data = 2f32.to_le_bytes().to_vec().into();
     let graph = proto::Graph {
         name: "trial".into(),
         input: vec![value("a"), value("b")],
-        initializer: vec![proto::Tensor {
-            name: "two".into(),
-            dims: vec![1; 4],
-            data_type: 1,
-            raw_data,
-            ..Default::default()
-        }],
+        initializer: vec![proto::Tensor::new("two".into(), Datatype::Fp32, &[1; 4], 2f32.to_le_bytes().into())],
         node: vec![
-            node("Add", ["a", "a"], "sum"),
-            node("MatMul", ["sum", "b"], "product"),
-            node("Conv", ["product", "two"], "scaled"),
+            node("Add", &["a", "a"], "sum"),
+            node("MatMul", &["sum", "b"], "product"),
+            node("Conv", &["product", "two"], "scaled"),
         ],
         output: vec![value("scaled")],
         ..Default::default()

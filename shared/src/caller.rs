@@ -5,8 +5,9 @@ use bytes::Bytes;
 use tokio::sync::mpsc;
 
 use crate::live::Opened;
-use crate::options::{HEARTBEAT_HEADER, LIVE_HEADER, SEQ_HEADER};
+use crate::options::{HEARTBEAT_HEADER, LIVE_HEADER, PIECES_HEADER, SEQ_HEADER};
 use crate::result::JobResult;
+use crate::transfer::Transfer;
 use crate::{Code, Failure};
 
 pub struct Caller<'a> {
@@ -59,6 +60,10 @@ impl<'a> Caller<'a> {
 
     pub async fn opened(&self, subject: String) {
         self.send(Some(header(LIVE_HEADER, "true".to_owned())), json(&Opened { subject })).await;
+    }
+
+    pub async fn pieces(&self, verb: &str, transfer: &Transfer) {
+        self.send(Some(header(PIECES_HEADER, verb.to_owned())), json(transfer)).await;
     }
 
     pub async fn heartbeat(&self) {

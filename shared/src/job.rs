@@ -48,6 +48,9 @@ pub struct JobSpec {
     pub idle: Option<Duration>,
     #[serde(default)]
     pub attaches_output: bool,
+    /// Its reply need not fit a message. That holds only while the job stays in its coordinator's process.
+    #[serde(skip)]
+    pub takes_any_size: bool,
 }
 
 impl JobSpec {

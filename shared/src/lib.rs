@@ -47,3 +47,7 @@ pub use failure::{Code, Failure};
 pub use ident::{Digest, JobId, Name};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// For what is looked up at each job, where the default hash costs more than the rest.
+pub type QuickMap<K, V> = foldhash::HashMap<K, V>;
+pub type QuickSet<T> = foldhash::HashSet<T>;

@@ -6,7 +6,7 @@ use async_nats::HeaderMap;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Failure, quoted};
-use crate::lane::{FlavourWish, Priority};
+use crate::lane::{FlavourWish, Placement, Priority};
 use crate::limits::{MAX_DURATION, MAX_HEADER_VALUE_BYTES};
 use crate::{Digest, JobId, Name};
 
@@ -16,6 +16,9 @@ pub const SEQ_HEADER: &str = "Ortyard-Seq";
 pub const HEARTBEAT_HEADER: &str = "Ortyard-Heartbeat";
 /// On a request: the input comes in pieces. On a reply: the session is open.
 pub const LIVE_HEADER: &str = "Ortyard-Live";
+
+/// On a request: the bytes of input that follow in pieces. On a reply: what to do with its transfer.
+pub const PIECES_HEADER: &str = "Ortyard-Pieces";
 
 /// Lists each option once, with its header and type.
 macro_rules! options {
@@ -90,12 +93,19 @@ options! {
     heartbeat: Switch = HEARTBEAT_HEADER,
     /// On `run`: an output that is not JSON follows the result in the same message, if it fits.
     attach: Switch = "Ortyard-Attach",
+    pieces: u64 = PIECES_HEADER,
     live: Switch = LIVE_HEADER,
     /// How long a live session waits for a piece.
     idle: Span = "Ortyard-Idle",
     content_type: String = "Content-Type",
     accept: String = "Accept",
     traceparent: String = "traceparent",
+}
+
+impl Options {
+    pub fn placement(&self) -> Placement {
+        Placement { flavour: self.flavour.unwrap_or_default(), pool: self.pool.clone() }
+    }
 }
 
 fn set<T: FromStr<Err: Display> + PartialEq>(field: &mut Option<T>, header: &str, value: &str) -> Result<(), Failure> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::frames::Batch;
-use crate::{Code, Name};
+use crate::{Code, Name, QuickMap};
 
 const BOUNDS: usize = 24;
 pub type Bounds = [f64; BOUNDS];
@@ -115,7 +115,7 @@ impl Tally {
 
 /// By model.
 #[derive(Default)]
-pub struct Tallies(Mutex<HashMap<Name, Tally>>);
+pub struct Tallies(Mutex<QuickMap<Name, Tally>>);
 
 impl Tallies {
     pub fn note(&self, model: &Name, note: impl FnOnce(&mut Tally)) {
@@ -126,15 +126,15 @@ impl Tallies {
         }
     }
 
-    pub fn add(&self, more: &HashMap<Name, Tally>) {
+    pub fn add(&self, more: &QuickMap<Name, Tally>) {
         more.iter().for_each(|(model, more)| self.note(model, |tally| tally.add(more)));
     }
 
-    pub fn take(&self) -> HashMap<Name, Tally> {
+    pub fn take(&self) -> QuickMap<Name, Tally> {
         std::mem::take(&mut self.0.lock().unwrap())
     }
 
-    pub fn copy(&self) -> HashMap<Name, Tally> {
+    pub fn copy(&self) -> QuickMap<Name, Tally> {
         self.0.lock().unwrap().clone()
     }
 }

@@ -5,6 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
+/// What a reply with `Ortyard-Pieces` asks for: the input, or that the real reply be fetched.
+pub const SEND: &str = "send";
+pub const FETCH: &str = "fetch";
+
 /// The body of `blob.put`.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -184,3 +184,10 @@ async fn the_cache_is_on_by_default_and_stays_within_its_size() {
     let stats = farm.client.cache("stats").await.unwrap().remove(0);
     assert!((50_000..=100_000).contains(&stats.bytes), "{stats:?}");
 }
+
+#[tokio::test]
+async fn an_answer_is_in_the_bucket_by_the_time_that_its_caller_has_it() {
+    let farm = Farm::with(&["--cache", "nats"]).await;
+    farm.add("double", &graphs::double()).await;
+    join_all((0..100).map(async |value| twice(&farm, "double", &[], &row(&[value.into()])).await)).await;
+}

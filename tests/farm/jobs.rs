@@ -178,3 +178,22 @@ async fn a_result_whose_job_is_half_removed_is_not_given_to_a_new_job() {
         farm.client.connection().jetstream.get_stream("ortyard-jobs").await.unwrap().purge().await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn a_wait_gets_its_own_result_however_many_others_wait() {
+    let farm = Farm::with(&["--cache", "memory"]).await;
+    farm.add("double", &graphs::double()).await;
+    let parked = farm.submit_with("double", &[("Ortyard-Pool", "nowhere")], &row(&[1.0])).await;
+    let others = futures_util::future::join_all((0..20).map(|_| farm.wait(&parked)));
+    let jobs = async {
+        // A result from the cache is stored before the receipt is sent.
+        for value in (0..100).map(|value| f64::from(value / 2)) {
+            let id = farm.submit("double", &row(&[value])).await;
+            for _ in 0..2 {
+                assert_eq!(floats(&farm.wait(&id).await["output"]["outputs"][0]["data"]), [2.0 * value]);
+            }
+        }
+        farm.job("cancel", &parked).await
+    };
+    assert!(tokio::join!(others, jobs).0.iter().all(|result| result["state"] == "cancelled"));
+}

@@ -25,6 +25,7 @@ mod roles;
 mod runtime;
 mod scoring;
 mod servers;
+mod shortcut;
 mod sizes;
 mod slots;
 mod speak;

@@ -4,13 +4,12 @@
 //! So slow jobs stay in the queue for other workers, and quick ones arrive in time to be batched.
 //! Jobs that would give way to a lane's do not count against that lane.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use ortyard_shared::Digest;
 use ortyard_shared::lane::{Lane, RANKS};
 use ortyard_shared::limits::MIB;
 use ortyard_shared::pace::Pace;
+use ortyard_shared::{Digest, QuickMap};
 
 use crate::models::Standing;
 
@@ -22,7 +21,7 @@ const MAX_LOOKAHEAD_BYTES: usize = 128 * MIB;
 
 pub struct Capacity {
     slots: usize,
-    models: HashMap<Digest, Load>,
+    models: QuickMap<Digest, Load>,
     held_bytes: usize,
 }
 
@@ -36,7 +35,7 @@ struct Load {
 /// What is free at one moment. Pulls are counted against it as they are made.
 pub struct Room {
     slots: usize,
-    models: HashMap<Digest, Share>,
+    models: QuickMap<Digest, Share>,
 }
 
 #[derive(Default)]
@@ -48,7 +47,7 @@ struct Share {
 
 impl Capacity {
     pub fn new(slots: usize) -> Self {
-        Self { slots, models: HashMap::new(), held_bytes: 0 }
+        Self { slots, models: QuickMap::default(), held_bytes: 0 }
     }
 
     pub fn hold(&mut self, lane: &Lane, bytes: usize) {

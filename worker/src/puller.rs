@@ -167,15 +167,15 @@ impl Puller {
         self.start(lane, sequence, delivery.message.length, async move { delivery.work(&state).await });
     }
 
-    /// Takes jobs of a quick model past the queue, unless that would put them ahead of any in it.
+    /// Takes jobs of a loaded model past the queue, unless that would put them ahead of any in it.
     fn consider(&mut self, offer: Offer) {
         let (state, lane, now) = (self.state.clone(), offer.lane.clone(), Instant::now());
         let standing = |model: &_| state.models.standing(model, now);
         let is_ahead = |watched: &Watched| {
             watched.lane.rank() <= lane.rank() && (watched.backlog || (watched.announced && watched.pull.is_none()))
         };
-        let own @ Standing { is_loaded, yields, is_closed, .. } = standing(&lane.digest);
-        let is_welcome = is_loaded && yields && !is_closed && !state.mode.is_draining() && self.admits(&lane);
+        let own @ Standing { is_loaded, is_closed, .. } = standing(&lane.digest);
+        let is_welcome = is_loaded && !is_closed && !state.mode.is_draining() && self.admits(&lane);
         if !is_welcome
             || self.lanes.values().any(is_ahead)
             || self.capacity.room(now, standing).for_lane(&lane, own) == 0

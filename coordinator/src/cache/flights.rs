@@ -1,9 +1,9 @@
 //! The `run` jobs of this coordinator that identical ones may wait for.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Mutex;
 
+use ortyard_shared::QuickMap;
 use ortyard_shared::cache::{CacheKey, Reusable};
 use ortyard_shared::lane::Priority;
 use tokio::sync::oneshot;
@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 type Route = (CacheKey, Priority);
 
 #[derive(Default)]
-pub struct Flights(Mutex<HashMap<Route, Vec<oneshot::Sender<Reusable>>, quick_cache::DefaultHashBuilder>>);
+pub struct Flights(Mutex<QuickMap<Route, Vec<oneshot::Sender<Reusable>>>>);
 
 pub enum Flight<'a> {
     First(Lead<'a>),

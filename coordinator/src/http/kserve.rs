@@ -19,7 +19,7 @@ use crate::State;
 use crate::models::Model;
 
 const JSON_LENGTH: &str = "inference-header-content-length";
-/// Binary outputs pass through the object store, which costs more than JSON does for small ones.
+/// Binary outputs are not cached, so small ones are asked for as JSON.
 const WORTH_BINARY: usize = 256 << 10;
 
 /// KServe's clients expect the error as a text.
@@ -115,7 +115,7 @@ async fn infer(Path(named): Path<Named>, asked: Result<Asked, Refusal>) -> Resul
         return Ok(json([start(result).as_bytes(), &output[1..]].concat()));
     }
 
-    let inputs = request.tensors(raw, signature)?;
+    let inputs = request.tensors(&body.slice_ref(raw), signature)?;
     let is_numbers = |spec: &TensorSpec| spec.datatype != Datatype::Bytes && spec.shape.is_some();
     let job = match tensor::to_safetensors(&inputs) {
         Ok(file) => (file, Some(SAFETENSORS.to_owned())),

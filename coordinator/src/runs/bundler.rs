@@ -1,7 +1,6 @@
 //! Queues `run` jobs. Those that arrive while the last were being queued travel together, so
 //! bundles form under load and no timer delays a job when there is none.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -14,7 +13,7 @@ use ortyard_shared::lane::Announcement;
 use ortyard_shared::limits::ENVELOPE_BYTES;
 use ortyard_shared::pace::Pace;
 use ortyard_shared::shortcut::Offer;
-use ortyard_shared::{Digest, Failure};
+use ortyard_shared::{Digest, Failure, QuickMap};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::Runs;
@@ -32,13 +31,13 @@ const CONFIRMATION_WAIT: Duration = Duration::from_secs(2);
 
 pub struct ToBundle {
     pub lane: Arc<Announcement>,
-    pub may_hand_over: bool,
+    pub hands_over: bool,
     pub job: (Job, History),
 }
 
 /// How quick each model's jobs have been lately.
 #[derive(Default)]
-pub struct Paces(Mutex<HashMap<Digest, Pace, quick_cache::DefaultHashBuilder>>);
+pub struct Paces(Mutex<QuickMap<Digest, Pace>>);
 
 impl Paces {
     pub fn record(&self, model: &Digest, slot_time: Duration) {
@@ -54,40 +53,33 @@ pub async fn bundle(state: Arc<State>, mut jobs: UnboundedReceiver<ToBundle>) {
     let mut arrived = Vec::new();
     while jobs.recv_many(&mut arrived, 8 * MAX_JOBS).await > 0 {
         let mut by_lane: Vec<(Arc<Announcement>, bool, Vec<_>)> = Vec::new();
-        for ToBundle { lane, may_hand_over, job } in arrived.drain(..) {
-            match by_lane.iter_mut().find(|known| Arc::ptr_eq(&known.0, &lane) && known.1 == may_hand_over) {
+        for ToBundle { lane, hands_over, job } in arrived.drain(..) {
+            match by_lane.iter_mut().find(|known| Arc::ptr_eq(&known.0, &lane) && known.1 == hands_over) {
                 Some((.., jobs)) => jobs.push(job),
-                None => by_lane.push((lane, may_hand_over, vec![job])),
+                None => by_lane.push((lane, hands_over, vec![job])),
             }
         }
         let max_bytes = BUNDLE_BYTES.min(state.farm.inline_limit());
         let mut sends = Vec::new();
-        for (lane, may_hand_over, jobs) in by_lane {
+        for (lane, hands_over, jobs) in by_lane {
             let max_jobs = state.runs.paces.jobs_a_bundle(&lane.lane.digest);
             let packs = bundle::pack(jobs, max_jobs, max_bytes, |(job, history)| {
                 job.body.len() + if history.setbacks.is_empty() { SPEC_BYTES } else { ENVELOPE_BYTES }
             });
-            // Only the queue shares jobs fairly among several workers.
-            let hands_over = may_hand_over && state.workers.only_one_serves(&lane.lane.placement);
-            let to_queue =
-                packs.into_iter().filter_map(|jobs| if hands_over { offer(&state, &lane, jobs) } else { Some(jobs) });
-            sends.extend(to_queue.map(|jobs| send(&state, lane.clone(), jobs)));
+            match hands_over {
+                true => packs.into_iter().for_each(|jobs| offer(&state.runs, &lane, jobs)),
+                false => sends.extend(packs.into_iter().map(|jobs| send(&state, lane.clone(), jobs))),
+            }
         }
         join_all(sends).await;
     }
 }
 
-/// Returns the jobs if this process has no worker.
-fn offer(state: &State, lane: &Announcement, jobs: Vec<(Job, History)>) -> Option<Vec<(Job, History)>> {
-    let Runs { shortcut, table, .. } = &state.runs;
-    if shortcut.is_closed() {
-        return Some(jobs);
-    }
+fn offer(Runs { shortcut, table, .. }: &Runs, lane: &Announcement, jobs: Vec<(Job, History)>) {
     let lane = Arc::new(lane.lane.clone());
     table.placed(&jobs, &Ok(Place::HandedOver(Arc::downgrade(&lane))));
     // If the worker has gone just now, the jobs are seen to be lost.
     drop(shortcut.send(Offer { lane, jobs }));
-    None
 }
 
 #[tracing::instrument(level = "debug", name = "queue", skip_all, fields(jobs = jobs.len()))]

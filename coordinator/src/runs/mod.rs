@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::StreamExt;
 
 use ortyard_shared::bundle::{News, Report};
 use ortyard_shared::cache::{Reusable, Reuse};
 use ortyard_shared::caller::Caller;
 use ortyard_shared::history::History;
 use ortyard_shared::job::Job;
-use ortyard_shared::lane::{Announcement, Way};
+use ortyard_shared::lane::{Announcement, Placement, Way};
 use ortyard_shared::limits::{HEARTBEAT, RUN_WITH_FAULTS, RUN_WITHOUT_WORKER};
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
@@ -54,6 +55,11 @@ impl Runs {
         let (to_bundle, receiver) = mpsc::unbounded_channel();
         (Self { table: Table::default(), to_bundle, shortcut, paces: Paces::default() }, receiver)
     }
+
+    /// Only the queue shares jobs fairly among several workers.
+    pub fn may_hand_over(&self, state: &State, placement: &Placement) -> bool {
+        !self.shortcut.is_closed() && state.workers.only_one_serves(placement)
+    }
 }
 
 pub async fn run(
@@ -72,17 +78,20 @@ pub async fn run(
     let (heartbeats, next_chunk) =
         (options.heartbeat == Some(Switch::On), options.after.unwrap_or(0).saturating_add(1));
     let (stream, heartbeat) = (options.stream, options.heartbeat);
+    let takes_any_size = caller.reply.is_none() || options.pieces.is_some();
     // Boxed, like all that is brief or rare: a smaller task is quicker, with thousands waiting.
-    let admitted = Box::pin(admit(state, Way::Run, model, *options, body)).await?;
+    let mut admitted = Box::pin(admit(state, Way::Run, model, *options, body)).await?;
     if admitted.lane.is_of_groups() {
         let options = Box::new(Options { stream, heartbeat, after: Some(next_chunk - 1), ..Options::default() });
         return Box::pin(submitted::run_range(state, caller, admitted, &options)).await;
     }
-    let Admitted { lane, job: Job { spec, .. }, .. } = &admitted;
+    let Admitted { lane, job: Job { spec, .. }, .. } = &mut admitted;
+    spec.takes_any_size = takes_any_size;
+    let span = tracing::debug_span!("run", job = %spec.id, model = %lane.model, trace_id = spec.trace_id);
     let mut run = Run {
         state,
         caller,
-        admitted: &admitted,
+        admitted: &mut admitted,
         heartbeats,
         next_chunk,
         history: History::default(),
@@ -92,12 +101,11 @@ pub async fn run(
         unserved_since: None,
         relay: None,
     };
-    let span = tracing::debug_span!("run", job = %spec.id, model = %lane.model, trace_id = spec.trace_id);
     let outcome = run.answer().instrument(span).await;
-    admitted.discard(state).await;
+    run.admitted.discard(state).await;
     let outcome = match outcome {
         Err(failure) if failure.code == Code::DeadlineExceeded || run.relay.is_some() => {
-            Ok(JobResult::ended(lane, spec, run.history, Some(failure)).encode())
+            Ok(JobResult::ended(&run.admitted.lane, &run.admitted.job.spec, run.history, Some(failure)).encode())
         }
         outcome => outcome,
     };
@@ -110,7 +118,7 @@ pub async fn run(
 struct Run<'a> {
     state: &'a State,
     caller: &'a Caller<'a>,
-    admitted: &'a Admitted,
+    admitted: &'a mut Admitted,
     heartbeats: bool,
     next_chunk: u32,
     history: History,
@@ -125,18 +133,18 @@ struct Run<'a> {
 impl Run<'_> {
     /// From the cache, from an identical job, or from a worker.
     async fn answer(&mut self) -> Result<Bytes, Failure> {
-        let (State { cache, runs, .. }, Admitted { lane, job, key, found, .. }) = (self.state, self.admitted);
-        if let Found::Output(output) = found {
+        let (State { cache, runs, .. }, key) = (self.state, self.admitted.key);
+        if let Found::Output(output) = &self.admitted.found {
             return Ok(self.reuse(output).await);
         }
-        let mut flight = key.map(|key| cache.flights.join(key, lane.priority));
+        let mut flight = key.map(|key| cache.flights.join(key, self.admitted.lane.priority));
         if let Some(Flight::Later(first)) = &mut flight
             && let Some(output) = Box::pin(self.wait_for(first)).await?
         {
             return Ok(self.reuse(&output).await);
         }
-        let outcome = self.follow(runs.table.enter(&job.spec.id)).await;
-        runs.table.leave(&job.spec.id);
+        let outcome = self.follow(runs.table.enter(&self.admitted.job.spec.id)).await;
+        runs.table.leave(&self.admitted.job.spec.id);
         let (reply, reuse) = outcome?;
         if let Some((key, output)) = key.and_then(|key| Some((key, reuse.output_in(&reply)?))) {
             if let Some(Flight::First(lead)) = &mut flight {
@@ -144,13 +152,13 @@ impl Run<'_> {
             }
             Box::pin(cache.keep(key, output)).await;
         } else if key.is_some() && reuse == Reuse::Never {
-            cache.note_random(&lane.digest);
+            cache.note_random(&self.admitted.lane.digest);
         }
         Ok(reply)
     }
 
     async fn reuse(&self, output: &Reusable) -> Bytes {
-        let Admitted { lane, job, .. } = self.admitted;
+        let Admitted { lane, job, .. } = &*self.admitted;
         if job.spec.chunks {
             Box::pin(self.caller.chunks_of(&output.json, self.next_chunk - 1)).await;
         }
@@ -158,27 +166,33 @@ impl Run<'_> {
         output.result_for(lane, &job.spec).1
     }
 
+    fn next_look(&self) -> Duration {
+        HEARTBEAT.min(self.admitted.job.spec.time_left())
+    }
+
     async fn wait_for(&mut self, first: &mut oneshot::Receiver<Reusable>) -> Result<Option<Reusable>, Failure> {
         self.state.cache.count_joined();
         loop {
-            match tokio::time::timeout(HEARTBEAT.min(self.admitted.job.spec.time_left()), &mut *first).await {
+            match tokio::time::timeout(self.next_look(), &mut *first).await {
                 Ok(output) => return Ok(output.ok()),
                 Err(_) => self.look_after().await?,
             }
         }
     }
 
-    async fn follow(&mut self, mut events: UnboundedReceiver<Event>) -> Result<(Bytes, Reuse), Failure> {
-        let Admitted { lane, job, .. } = self.admitted;
+    async fn follow(
+        &mut self,
+        mut events: futures_channel::mpsc::UnboundedReceiver<Event>,
+    ) -> Result<(Bytes, Reuse), Failure> {
         self.queue().await?;
-        let mut tick = pin!(sleep(HEARTBEAT.min(job.spec.time_left())));
+        let mut tick = pin!(sleep(self.next_look()));
         loop {
             let event = tokio::select! {
                 biased;
-                Some(event) = events.recv() => event,
+                Some(event) = events.next() => event,
                 () = &mut tick => {
                     Box::pin(self.look_after()).await?;
-                    tick.as_mut().reset(Instant::now() + HEARTBEAT.min(job.spec.time_left()));
+                    tick.as_mut().reset(Instant::now() + self.next_look());
                     continue;
                 }
                 Some(piece) = async { self.relay.as_mut()?.next_piece().await } => {
@@ -188,7 +202,7 @@ impl Run<'_> {
             };
             match event {
                 Ok(Report { news: News::Finished { slot_time, reuse }, reply, .. }) => {
-                    self.state.runs.paces.record(&lane.digest, slot_time);
+                    self.state.runs.paces.record(&self.admitted.lane.digest, slot_time);
                     return Ok((reply, reuse));
                 }
                 Ok(Report { news: News::Chunk { seq }, reply, .. }) => {
@@ -209,7 +223,7 @@ impl Run<'_> {
                     self.history = history;
                     // Even no time at all would last until the timer's next millisecond.
                     if !pause.is_zero() {
-                        Box::pin(sleep(pause.min(HEARTBEAT).min(job.spec.time_left()))).await;
+                        Box::pin(sleep(pause.min(self.next_look()))).await;
                     }
                     self.queue().await?;
                 }
@@ -231,15 +245,18 @@ impl Run<'_> {
                 Err(failure) => Box::pin(self.pause_after(failure)).await?,
             }
         };
-        let job = self.admitted.job.clone();
-        // A job is offered once. A session's pieces must not pass its worker's subscription, which goes through NATS.
-        let is_first = self.queued_in.replace(lane.clone()).is_none();
-        let may_hand_over = is_first && job.spec.idle.is_none();
+        let (Admitted { job, .. }, is_first) = (&*self.admitted, self.queued_in.replace(lane.clone()).is_none());
         if !is_first {
             runs.table.forget_place(&job.spec.id);
         }
+        // A session's pieces come through NATS, and must not pass its worker's subscription.
+        let hands_over = is_first && job.spec.idle.is_none() && runs.may_hand_over(self.state, &lane.lane.placement);
+        if !hands_over {
+            self.admitted.fit_a_message(self.state).await?;
+        }
         self.seems_lost = false;
-        runs.to_bundle.send(ToBundle { lane, may_hand_over, job: (job, self.history.clone()) }).map_err(|_| stopping())
+        let job = (self.admitted.job.clone(), self.history.clone());
+        runs.to_bundle.send(ToBundle { lane, hands_over, job }).map_err(|_| stopping())
     }
 
     async fn pause_after(&mut self, failure: Failure) -> Result<(), Failure> {
@@ -254,7 +271,7 @@ impl Run<'_> {
 
     async fn look_after(&mut self) -> Result<(), Failure> {
         let State { lanes, runs, workers, draining, giving_up, .. } = self.state;
-        let Admitted { lane, job, .. } = self.admitted;
+        let Admitted { lane, job, .. } = &*self.admitted;
         job.spec.check_deadline()?;
         if giving_up.is_cancelled() {
             return Err(stopping());

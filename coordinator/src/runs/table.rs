@@ -1,15 +1,15 @@
 //! The `run` jobs that are waiting: where each is, and who hears of it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, Weak};
 
+use futures_channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures_util::StreamExt;
 use ortyard_shared::bundle::{self, Report};
 use ortyard_shared::history::History;
 use ortyard_shared::job::Job;
 use ortyard_shared::lane::Lane;
-use ortyard_shared::{Failure, JobId};
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use ortyard_shared::{Failure, JobId, QuickMap};
 
 use crate::State;
 use crate::lanes::Receipt;
@@ -26,16 +26,17 @@ pub enum Place {
 
 /// It is bounded by the limit on open requests, and so are its channels.
 #[derive(Default)]
-pub struct Table(Mutex<HashMap<JobId, Waiting, quick_cache::DefaultHashBuilder>>);
+pub struct Table(Mutex<QuickMap<JobId, Waiting>>);
 
 struct Waiting {
+    /// Not tokio's channel, which would allocate room for 32 of them.
     events: UnboundedSender<Event>,
     place: Option<Place>,
 }
 
 impl Table {
     pub fn enter(&self, id: &JobId) -> UnboundedReceiver<Event> {
-        let (events, receiver) = mpsc::unbounded_channel();
+        let (events, receiver) = mpsc::unbounded();
         self.0.lock().unwrap().insert(id.clone(), Waiting { events, place: None });
         receiver
     }
@@ -57,7 +58,7 @@ impl Table {
         for (job, _) in jobs {
             match (waiting.get_mut(&job.spec.id), outcome) {
                 (Some(run), Ok(place)) => run.place = Some(place.clone()),
-                (Some(run), Err(failure)) => drop(run.events.send(Err(failure.clone()))),
+                (Some(run), Err(failure)) => drop(run.events.unbounded_send(Err(failure.clone()))),
                 (None, _) => {}
             }
         }
@@ -77,7 +78,7 @@ impl Table {
         let waiting = self.0.lock().unwrap();
         for report in reports {
             if let Some(run) = waiting.get(&report.id) {
-                drop(run.events.send(Ok(report)));
+                drop(run.events.unbounded_send(Ok(report)));
             }
         }
     }
@@ -85,7 +86,7 @@ impl Table {
 
 pub async fn follow_reports(
     state: Arc<State>,
-    mut by_shortcut: UnboundedReceiver<Vec<Report>>,
+    mut by_shortcut: tokio::sync::mpsc::UnboundedReceiver<Vec<Report>>,
 ) -> anyhow::Result<impl Future<Output = ()>> {
     let mut messages = state.farm.nats.subscribe(state.farm.names.reports(&state.id)).await?;
     Ok(async move {

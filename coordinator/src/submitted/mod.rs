@@ -1,5 +1,6 @@
 //! Jobs that are stored: how one stands, and how a coordinator ends it.
 
+mod early;
 mod groups;
 mod list;
 mod ranges;
@@ -17,6 +18,7 @@ use ortyard_shared::result::{self, JobResult, StoredInput};
 use ortyard_shared::trace::Service;
 use ortyard_shared::{Code, Failure, JobId};
 
+pub use early::EarlyWatches;
 pub use list::list;
 pub use ranges::body_of as range_body;
 pub use ranges::feed::{Feeder, keep_feeding};

@@ -93,8 +93,10 @@ async fn store(
         match state.room.claim(state, job.body.len()).await {
             Ok(_place) => {
                 let open = state.lanes.lane(lane).await?;
+                let watch = if asked.id_may_be_used { None } else { state.early_watches.begin(&state.jobs, id).await };
                 let written = state.jobs.put_job(lane, job).await?;
                 if let Written::Created(sequence) = written {
+                    watch.into_iter().for_each(|watch| state.early_watches.keep(id.clone(), watch));
                     answer_from_cache(state, admitted, sequence).await;
                 }
                 state.lanes.announce(&open);

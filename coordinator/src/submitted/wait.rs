@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use ortyard_shared::caller::Caller;
-use ortyard_shared::job_store::JobStore;
+use ortyard_shared::job_store::{JobStore, RESULT_TOKEN, StoredJob};
 use ortyard_shared::limits::HEARTBEAT;
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::range::Range;
@@ -34,9 +34,9 @@ pub async fn wait(state: &State, caller: &Caller<'_>, id: &JobId, options: &Opti
         }
     };
     tokio::select! {
-    biased;
-    result = until_ended(state, caller, id, options) => result,
-    never = heartbeats, if options.heartbeat == Some(Switch::On) => never,
+        biased;
+        result = until_ended(state, caller, id, options) => result,
+        never = heartbeats, if options.heartbeat == Some(Switch::On) => never,
     }
 }
 
@@ -50,9 +50,17 @@ async fn until_ended(state: &State, caller: &Caller<'_>, id: &JobId, options: &O
     {
         return Box::pin(follow(state, caller, (&job, &body, &range), after, give_up)).await;
     }
-    // Subscribing before reading leaves no gap for the result to fall in.
-    let mut news = state.jobs.watch(id, ">").await?;
-    let (mut result, mut job, mut next_look) = (state.jobs.result(id).await?, None, began + FIRST_LOOK);
+    let _waiter = state.early_watches.count_waiter();
+    let (mut news, mut result) = match state.early_watches.take(id).filter(|_| sent_chunks.is_none()) {
+        Some(news) => (news, None),
+        None => {
+            // A wildcard has the server search its whole cache of subjects.
+            let news = state.jobs.watch(id, if sent_chunks.is_some() { ">" } else { RESULT_TOKEN }).await?;
+            // Subscribing before reading leaves no gap for the result to fall in.
+            (news, state.jobs.result(id).await?)
+        }
+    };
+    let (mut job, mut next_look) = (None, began + FIRST_LOOK);
     loop {
         // Chunks are stored before the result, so with a result in hand this finds them all.
         while let Some(sent) = &mut sent_chunks
@@ -74,24 +82,40 @@ async fn until_ended(state: &State, caller: &Caller<'_>, id: &JobId, options: &O
             None => {}
         }
         result = tokio::select! {
-                    Some(message) = news.next() => JobStore::result_in(message),
-                    () = state.draining.cancelled() => return Err(stopping()),
-                    () = sleep_until(next_look.min(give_up)) => {
-                        let (job, body) = match &job {
-        Some(job) => job,
-        // Only a group's body is needed, and another's may be large.
-        None => job.insert(find(state, id).await.map(|(job, body)| if job.lane.is_of_groups() { (job, body) } else { (job, Bytes::new()) })?),
+            Some(message) = news.next() => JobStore::result_in(message),
+            () = state.draining.cancelled() => return Err(stopping()),
+            () = sleep_until(next_look.min(give_up)) => {
+                let found;
+                (found, next_look) = Box::pin(look(state, id, &mut job, began)).await?;
+                found
+            }
         };
-                        // Nobody announces that the last part of a group has ended.
-                let shortest = if job.lane.is_of_groups() { FIRST_LOOK } else { SHORTEST_PAUSE };
-                let pause = (began.elapsed() / 4).clamp(shortest, LONGEST_PAUSE).min(job.spec.time_left());
-                        next_look = Instant::now() + pause.max(FIRST_LOOK);
-                        match result_by_now(state, job, body).await {
+    }
+}
+
+/// Returns the result, if there is one by now, and when to look again.
+async fn look(
+    state: &State,
+    id: &JobId,
+    known: &mut Option<(StoredJob, Bytes)>,
+    began: Instant,
+) -> Result<(Option<Bytes>, Instant), Failure> {
+    let (job, body) = match known {
+        Some(known) => known,
+        None => {
+            let (job, body) = find(state, id).await?;
+            // Only a group's body is needed, and another's may be large.
+            let body = if job.lane.is_of_groups() { body } else { Bytes::new() };
+            known.insert((job, body))
+        }
+    };
+    // Nobody announces that the last part of a group has ended.
+    let shortest = if job.lane.is_of_groups() { FIRST_LOOK } else { SHORTEST_PAUSE };
+    let pause = (began.elapsed() / 4).clamp(shortest, LONGEST_PAUSE).min(job.spec.time_left());
+    let next_look = Instant::now() + pause.max(FIRST_LOOK);
+    match result_by_now(state, job, body).await {
         // While NATS restarts, the caller is better served by more waiting than by an error.
-                            Err(fault) if fault.retryable => None,
-                            found => found?,
-                        }
-                    }
-                };
+        Err(fault) if fault.retryable => Ok((None, next_look)),
+        found => Ok((found?, next_look)),
     }
 }

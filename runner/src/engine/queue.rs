@@ -1,11 +1,11 @@
 //! What a runner's slots share: the waiting work, and what each slot is doing.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use ortyard_shared::QuickSet;
 use ortyard_shared::frames::{JobOrder, Ticket};
-
 use ortyard_shared::lane::RANKS;
 
 use super::model::Model;
@@ -26,9 +26,9 @@ pub struct Queue<M: Model> {
     unread: BTreeMap<(u8, Ticket), (JobOrder, Bytes)>,
     pub pieces: Pool<Waiting<M>>,
     /// Jobs that may still be withdrawn. Pieces of a withdrawn job are dropped when their turn comes.
-    pub unstarted: HashSet<Ticket>,
+    pub unstarted: QuickSet<Ticket>,
     /// Started jobs that nobody waits for.
-    pub cancelled: HashSet<Ticket>,
+    pub cancelled: QuickSet<Ticket>,
     /// The jobs whose files are in memory.
     pub read_files: Vec<Weak<Progress<M>>>,
     pub streams: HashMap<Ticket, Stream>,
@@ -60,8 +60,8 @@ impl<M: Model> Queue<M> {
         Self {
             unread: BTreeMap::new(),
             pieces: Pool::default(),
-            unstarted: HashSet::new(),
-            cancelled: HashSet::new(),
+            unstarted: QuickSet::default(),
+            cancelled: QuickSet::default(),
             read_files: Vec::new(),
             streams: HashMap::new(),
             slots: interrupts.iter().map(slot).collect(),

@@ -1,7 +1,7 @@
 //! Where a job's input is: in memory, in a file, or still on its way.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::sync::Mutex;
 use std::sync::mpsc::Receiver;
 
@@ -22,11 +22,12 @@ pub enum Source {
 pub fn open(order: &JobOrder, body: Bytes, streams: bool) -> Result<(Bytes, Source), Failure> {
     let Some(path) = &order.file else { return Ok((body.clone(), Source::Body(body))) };
     let open = || {
-        let (file, mut start) = (File::open(path)?, Vec::new());
+        let (mut file, mut start) = (File::open(path)?, Vec::new());
         let body = match streams {
-            true => File::open(path)?.take(MIB as u64).read_to_end(&mut start).map(|_| start.into())?,
+            true => (&file).take(MIB as u64).read_to_end(&mut start).map(|_| start.into())?,
             false => map_file(path)?,
         };
+        file.rewind()?;
         io::Result::Ok((body, Source::File(file)))
     };
     open().map_err(|error| Failure::unavailable("read the input from the worker's disk", error))

@@ -23,6 +23,7 @@ impl<M: Model> Engine<M> {
             let read = source::open(&order, body, M::STREAMS).and_then(|(body, source)| {
                 let input = Input {
                     body: &body,
+                    shared: Some(&body),
                     content_type: order.content_type.as_deref(),
                     accept: order.accept.as_deref(),
                     is_repeat: order.is_repeat,

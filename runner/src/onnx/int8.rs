@@ -7,17 +7,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
+use ortyard_shared::capability::tensor::Datatype::{Fp32, Int8, Int64, Uint8};
 
 use super::edit::{Changes, Editor};
-use super::proto;
-use super::proto::{Attribute, Node, OperatorSet, Tensor};
+use super::element_type;
+use super::proto::{self, Attribute, Node, OperatorSet, Tensor, node};
 use crate::files::map_file;
 
 const MICROSOFT: &str = "com.microsoft";
-const FLOAT: i32 = 1;
-const UINT8: i32 = 2;
-const INT8: i32 = 3;
-const INT64: i32 = 7;
 /// Without VNNI, x86 adds two products in 16 bits. Larger weights would overflow that, and give other answers there.
 const LARGEST_WEIGHT: f32 = 64.0;
 const LARGEST_VALUE: f32 = 127.0;
@@ -26,15 +23,6 @@ const TINY: f32 = 1e-30;
 /// The first with `QuantizeLinear`, and the first in which `ReduceMax` takes its axes as an input.
 const LEAST_OPSET: i64 = 10;
 const AXES_AS_INPUT: i64 = 18;
-
-fn tensor(name: String, data_type: i32, dims: &[i64], bytes: Vec<u8>) -> Tensor {
-    Tensor { name, data_type, dims: dims.into(), raw_data: bytes.into(), ..Tensor::default() }
-}
-
-fn node(operator: &str, inputs: &[&str], output: &str) -> Node {
-    let input = inputs.iter().map(|name| (*name).to_owned()).collect();
-    Node { op_type: operator.into(), input, output: vec![output.into()], ..Node::default() }
-}
 
 /// The name of something that is made from `name`.
 fn made(name: &str, what: &str) -> String {
@@ -51,7 +39,9 @@ pub fn quantised(graph: &Path, external: impl Fn(&str) -> Option<PathBuf>) -> an
     for (place, weight) in editor.graph.initializer.iter().enumerate() {
         let unreadable = || format!("the weight `{}` cannot be read", weight.name);
         let only_multiplies = uses.get(&*weight.name).is_some_and(|uses| uses.iter().all(|one| *one == ("MatMul", 1)));
-        if let (true, FLOAT, &[rows @ (1..), columns @ (1..)]) = (only_multiplies, weight.data_type, &weight.dims[..]) {
+        if let (true, &[rows @ (1..), columns @ (1..)]) =
+            (only_multiplies && weight.data_type == element_type(Fp32), &weight.dims[..])
+        {
             let bytes = bytes_of(weight, &external).with_context(unreadable)?;
             let values = [&weight.float_data[..], &bytemuck::pod_collect_to_vec(&bytes)].concat();
             ensure!(Some(values.len() as i64) == rows.checked_mul(columns), unreadable());
@@ -110,10 +100,10 @@ fn integers_and_scales(weight: &Tensor, values: &[f32], columns: usize) -> [Tens
     }
     let integers = values.iter().zip(scales.iter().cycle()).map(|(value, scale)| (value / scale).round() as i8 as u8);
     [
-        tensor(made(&weight.name, "values"), INT8, &weight.dims, integers.collect()),
-        tensor(
+        Tensor::new(made(&weight.name, "values"), Int8, &weight.dims, integers.collect()),
+        Tensor::new(
             made(&weight.name, "scales"),
-            FLOAT,
+            Fp32,
             &weight.dims[1..],
             scales.iter().flat_map(|scale| scale.to_le_bytes()).collect(),
         ),
@@ -121,14 +111,14 @@ fn integers_and_scales(weight: &Tensor, values: &[f32], columns: usize) -> [Tens
 }
 
 fn constants() -> [Tensor; 5] {
-    let float = |name, value: f32| tensor(made("", name), FLOAT, &[], value.to_le_bytes().into());
-    let (zero, last) = (tensor(made("", "zero"), UINT8, &[], vec![128]), (-1i64).to_le_bytes().into());
+    let float = |name, value: f32| Tensor::new(made("", name), Fp32, &[], value.to_le_bytes().into());
+    let (zero, last) = (Tensor::new(made("", "zero"), Uint8, &[], vec![128]), (-1i64).to_le_bytes().into());
     [
         float("one", 1.0),
         float("step", LARGEST_VALUE.recip()),
         float("tiny", TINY),
         zero,
-        tensor(made("", "last"), INT64, &[1], last),
+        Tensor::new(made("", "last"), Int64, &[1], last),
     ]
 }
 

@@ -19,7 +19,7 @@ use prost::Message;
 use crate::files::map_file;
 
 /// Each datatype with its number in ONNX.
-pub const ELEMENT_TYPES: [(Datatype, i32); 14] = [
+const ELEMENT_TYPES: [(Datatype, i32); 14] = [
     (Datatype::Fp32, 1),
     (Datatype::Uint8, 2),
     (Datatype::Int8, 3),
@@ -35,6 +35,10 @@ pub const ELEMENT_TYPES: [(Datatype, i32); 14] = [
     (Datatype::Uint64, 13),
     (Datatype::Bf16, 16),
 ];
+
+pub fn element_type(datatype: Datatype) -> i32 {
+    ELEMENT_TYPES.iter().find(|(known, _)| *known == datatype).expect("every datatype is listed").1
+}
 
 #[derive(Debug)]
 pub struct GraphFacts {

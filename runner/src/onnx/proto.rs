@@ -1,7 +1,10 @@
 //! The part of ONNX's protobuf schema that ortyard reads. Decoding skips all other fields.
 
 use bytes::Bytes;
+use ortyard_shared::capability::tensor::Datatype;
 use prost::Message;
+
+use super::element_type;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Model {
@@ -63,6 +66,11 @@ pub struct Node {
     pub domain: String,
 }
 
+pub fn node(operator: &str, inputs: &[&str], output: &str) -> Node {
+    let input = inputs.iter().map(|name| (*name).to_owned()).collect();
+    Node { op_type: operator.into(), input, output: vec![output.into()], ..Node::default() }
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Attribute {
     #[prost(string, tag = "1")]
@@ -114,6 +122,10 @@ pub struct External<'a> {
 }
 
 impl Tensor {
+    pub fn new(name: String, datatype: Datatype, dims: &[i64], bytes: Vec<u8>) -> Self {
+        Self { name, data_type: element_type(datatype), dims: dims.into(), raw_data: bytes.into(), ..Self::default() }
+    }
+
     pub fn external(&self) -> Option<External<'_>> {
         let field =
             |key: &str| self.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());

@@ -5,7 +5,6 @@ mod values;
 
 use std::borrow::Cow;
 use std::ffi::CString;
-
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex};
 
@@ -22,7 +21,7 @@ use ortyard_shared::frames::{LoadOrder, Runtime};
 use ortyard_shared::manifest::GRAPH_FILE;
 
 pub use held::Held;
-use values::{large_floats, read_value, to_value, unsupported};
+use values::{Given, given, read_value, unsupported};
 
 use crate::device::{self, Tuning};
 use crate::interrupt::Interrupt;
@@ -34,6 +33,22 @@ pub struct Floats<'a> {
     pub datatype: Datatype,
     pub shape: Vec<usize>,
     pub values: Cow<'a, [f32]>,
+}
+
+impl Floats<'_> {
+    fn given(&self) -> ort::Result<Given<'_>> {
+        let (shape, values) = (self.shape.as_slice(), &self.values[..]);
+        Ok(match self.datatype {
+            Datatype::Fp16 => {
+                Given::Copied(ort::value::Tensor::from_array((shape, Vec::<f16>::from_f32_slice(values)))?.into_dyn())
+            }
+            Datatype::Uint8 => {
+                let bytes = Vec::from_iter(values.iter().map(|value| value.round() as u8));
+                Given::Copied(ort::value::Tensor::from_array((shape, bytes))?.into_dyn())
+            }
+            _ => Given::Borrowed(TensorRef::from_array_view((shape, values))?),
+        })
+    }
 }
 
 pub struct Session {
@@ -68,6 +83,7 @@ impl Session {
                     .with_config_entry("session.model_external_initializers_file_folder_path", folder)?
                     .commit_from_memory(&graph)
             })
+            .inspect_err(|failure| tracing::debug!(%failure, "the weights cannot be mapped, and are read"))
             .ok()
         };
         // What is wrong with a graph is told of the graph as it is.
@@ -93,19 +109,8 @@ impl Session {
     pub fn run(&self, inputs: &[Tensor], outputs: &[&str]) -> Result<Vec<Tensor>, Failure> {
         let run = || {
             let (allocator, mut tensors) = (Allocator::default(), Vec::with_capacity(outputs.len()));
-            let (mut borrowed, mut copied) = (Vec::new(), Vec::new());
-            for tensor in inputs {
-                match large_floats(tensor) {
-                    Some(floats) => {
-                        borrowed.push((&*tensor.name, TensorRef::from_array_view((&tensor.shape[..], floats))?))
-                    }
-                    None => copied.push((&*tensor.name, to_value(tensor, &allocator)?)),
-                }
-            }
-            let named = borrowed
-                .iter()
-                .map(|(name, value)| (*name, value.ptr()))
-                .chain(copied.iter().map(|(name, value)| (*name, value.ptr())));
+            let values: Vec<_> = inputs.iter().map(|tensor| given(tensor, &allocator)).collect::<Result<_, _>>()?;
+            let named = inputs.iter().zip(&values).map(|(tensor, value)| (&*tensor.name, value.ptr()));
             for (name, value) in outputs.iter().zip(self.call(named, outputs, &allocator)?) {
                 read_value(name, &value, &mut tensors)?;
             }
@@ -122,26 +127,9 @@ impl Session {
         read: impl FnOnce(Floats<'_>) -> T,
     ) -> Result<T, Failure> {
         let run = || {
-            let (allocator, mut borrowed, mut converted) = (Allocator::default(), Vec::new(), Vec::new());
-            for Floats { name, datatype, shape, values } in inputs {
-                let shape = shape.as_slice();
-                match datatype {
-                    Datatype::Fp16 => converted.push((
-                        *name,
-                        ort::value::Tensor::from_array((shape, Vec::<f16>::from_f32_slice(values)))?.into_dyn(),
-                    )),
-                    Datatype::Uint8 => {
-                        let bytes = Vec::from_iter(values.iter().map(|value| value.round() as u8));
-                        converted.push((*name, ort::value::Tensor::from_array((shape, bytes))?.into_dyn()));
-                    }
-                    _ => borrowed.push((*name, TensorRef::from_array_view((shape, &values[..]))?)),
-                }
-            }
-            let named = borrowed
-                .iter()
-                .map(|(name, value)| (*name, value.ptr()))
-                .chain(converted.iter().map(|(name, value)| (*name, value.ptr())));
-            let value = self.call(named, &[output], &allocator)?.remove(0);
+            let values: Vec<_> = inputs.iter().map(Floats::given).collect::<Result<_, _>>()?;
+            let named = inputs.iter().zip(&values).map(|(floats, value)| (floats.name, value.ptr()));
+            let value = self.call(named, &[output], &Allocator::default())?.remove(0);
             let (datatype, values) = match value.dtype().tensor_type() {
                 Some(TensorElementType::Float16) => {
                     (Datatype::Fp16, value.try_extract_tensor::<f16>()?.1.to_f32_vec().into())

@@ -2,8 +2,10 @@
 
 use std::ptr;
 
+use bytes::Bytes;
+use ort::AsPointer;
 use ort::memory::Allocator;
-use ort::value::{DynTensor, DynValue, DynValueTypeMarker, TensorElementType, ValueType};
+use ort::value::{DynTensor, DynValue, DynValueTypeMarker, TensorElementType, TensorRef, ValueType};
 use ortyard_shared::capability::tensor::{Datatype, Elements, Tensor};
 
 const ELEMENT_TYPES: [(Datatype, TensorElementType); 14] = [
@@ -27,13 +29,31 @@ pub fn unsupported(output: &str) -> ort::Error {
     ort::Error::new(format!("its output `{output}` cannot be written as tensors"))
 }
 
-/// Those of a tensor that is worth not copying.
-pub fn large_floats(tensor: &Tensor) -> Option<&[f32]> {
-    let Elements::Packed(bytes) = &tensor.data else { return None };
-    bytemuck::try_cast_slice(bytes).ok().filter(|_| tensor.datatype == Datatype::Fp32 && bytes.len() > 64 << 10)
+/// An input of a run.
+pub enum Given<'a> {
+    Borrowed(TensorRef<'a, f32>),
+    Copied(DynValue),
 }
 
-pub fn to_value(tensor: &Tensor, allocator: &Allocator) -> ort::Result<DynValue> {
+impl Given<'_> {
+    pub fn ptr(&self) -> *const ort::sys::OrtValue {
+        match self {
+            Self::Borrowed(value) => value.ptr(),
+            Self::Copied(value) => value.ptr(),
+        }
+    }
+}
+
+pub fn given<'a>(tensor: &'a Tensor, allocator: &Allocator) -> ort::Result<Given<'a>> {
+    if let (Datatype::Fp32, Elements::Packed(bytes)) = (tensor.datatype, &tensor.data)
+        && let Ok(floats @ [_, ..]) = bytemuck::try_cast_slice::<_, f32>(bytes)
+    {
+        return TensorRef::from_array_view((&tensor.shape[..], floats)).map(Given::Borrowed);
+    }
+    to_value(tensor, allocator).map(Given::Copied)
+}
+
+fn to_value(tensor: &Tensor, allocator: &Allocator) -> ort::Result<DynValue> {
     let shape = tensor.shape.as_slice();
     match &tensor.data {
         Elements::Strings(strings) => {
@@ -64,7 +84,8 @@ pub fn read_value(name: &str, value: &DynValue, tensors: &mut Vec<Tensor>) -> or
             tensors.extend(read_maps::<String>(name, &elements, keys)?);
         }
         ValueType::Map { .. } => {
-            let keys = |keys: Vec<i64>| (Datatype::Int64, Elements::Packed(bytemuck::cast_slice(&keys).to_vec()));
+            let keys =
+                |keys: Vec<i64>| (Datatype::Int64, Elements::Packed(bytemuck::cast_slice(&keys).to_vec().into()));
             tensors.extend(read_maps(name, &elements, keys)?);
         }
         _ => {
@@ -98,7 +119,7 @@ fn read_maps<K: ort::value::IntoTensorElementType + Clone + std::hash::Hash + Eq
             name: name.to_owned(),
             datatype: Datatype::Fp32,
             shape: vec![maps.len(), width],
-            data: Elements::Packed(table),
+            data: Elements::Packed(table.into()),
         },
         Tensor { name: format!("{name}.keys"), datatype, shape: vec![width], data },
     ])
@@ -109,11 +130,13 @@ fn read_tensor(name: String, value: &DynValue) -> ort::Result<Tensor> {
     let &(datatype, _) = ELEMENT_TYPES.iter().find(|(_, known)| known == ty).ok_or_else(|| unsupported(&name))?;
     let data = match datatype.width().map(|width| width * shape.num_elements()) {
         None => Elements::Strings(value.try_extract_strings()?.1),
-        Some(0) => Elements::Packed(Vec::new()),
+        Some(0) => Elements::Packed(Bytes::new()),
         Some(size) => {
             let tensor = value.view().downcast::<ort::value::DynTensorValueType>()?;
             // SAFETY: the outputs of a run are in main memory, and hold `size` bytes.
-            Elements::Packed(unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast(), size) }.to_vec())
+            Elements::Packed(Bytes::copy_from_slice(unsafe {
+                std::slice::from_raw_parts(tensor.data_ptr().cast(), size)
+            }))
         }
     };
     Ok(Tensor { name, datatype, shape: shape.iter().map(|&size| size as usize).collect(), data })

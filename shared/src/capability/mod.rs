@@ -23,6 +23,8 @@ use crate::{Code, Failure};
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
     pub body: &'a [u8],
+    /// The body again, where parts of it can be kept without a copy.
+    pub shared: Option<&'a Bytes>,
     pub content_type: Option<&'a str>,
     /// The format that the caller wants back.
     pub accept: Option<&'a str>,
@@ -36,7 +38,15 @@ pub struct Input<'a> {
 
 impl<'a> Input<'a> {
     pub fn json(body: &'a [u8]) -> Self {
-        Self { body, content_type: None, accept: None, is_repeat: false, is_live: false, earlier: &[] }
+        Self { body, shared: None, content_type: None, accept: None, is_repeat: false, is_live: false, earlier: &[] }
+    }
+
+    pub fn sharing(body: &'a Bytes) -> Self {
+        Self { shared: Some(body), ..Self::json(body) }
+    }
+
+    pub fn to_bytes(self) -> Bytes {
+        self.shared.cloned().unwrap_or_else(|| Bytes::copy_from_slice(self.body))
     }
 
     /// The body without any byte order mark, if it starts as a JSON object does.

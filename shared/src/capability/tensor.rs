@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Input, tensor_json, tensor_safetensors};
@@ -66,7 +67,7 @@ pub struct Tensor {
 /// In row-major order.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Elements {
-    Packed(Vec<u8>),
+    Packed(Bytes),
     Strings(Vec<String>),
 }
 
@@ -136,7 +137,7 @@ impl Signature {
     /// Reads a request, and refuses one that does not fit the model with what the model expects.
     pub fn parse(&self, input: Input<'_>) -> Result<TensorRequest, Failure> {
         let (mut inputs, wanted) = if names_safetensors(input.content_type) {
-            (from_safetensors(input.body, |headers| self.check(headers))?, Vec::new())
+            (from_safetensors(&input.to_bytes(), |headers| self.check(headers))?, Vec::new())
         } else {
             tensor_json::decode(input, self)?
         };

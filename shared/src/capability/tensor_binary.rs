@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -71,8 +72,8 @@ impl<'a> InferRequest<'a> {
         self.wants_binary(None) || self.outputs.iter().any(|output| self.wants_binary(Some(output)))
     }
 
-    /// `rest` is what follows the JSON.
-    pub fn tensors(&self, mut rest: &[u8], signature: &Signature) -> Result<Vec<Tensor>, Failure> {
+    /// `body` is what follows the JSON.
+    pub fn tensors(&self, body: &Bytes, signature: &Signature) -> Result<Vec<Tensor>, Failure> {
         let headers: Vec<_> = self
             .inputs
             .iter()
@@ -80,13 +81,13 @@ impl<'a> InferRequest<'a> {
             .collect();
         signature.check(&headers)?;
         signature.output_indices(&Vec::from_iter(self.outputs.iter().map(|output| output.name.clone())))?;
-        let mut tensors = Vec::new();
+        let (mut tensors, mut rest) = (Vec::new(), &body[..]);
         for (header, input) in headers.iter().zip(&self.inputs) {
             let data = match (input.parameters.binary_data_size, input.data) {
                 (Some(size), None) => rest
                     .split_off(..size)
                     .ok_or_else(|| "the body ends before its bytes do".to_owned())
-                    .and_then(|bytes| unpack(header, bytes)),
+                    .and_then(|bytes| unpack(header, body, bytes)),
                 (None, Some(json)) => tensor_json::read_elements(header, json),
                 _ => Err("give either `data` or `binary_data_size`".to_owned()),
             };
@@ -142,14 +143,14 @@ impl<'a> InferRequest<'a> {
 }
 
 /// Each string has its length in four bytes before it.
-fn unpack(header: &Header<'_>, mut bytes: &[u8]) -> Result<Elements, String> {
+fn unpack(header: &Header<'_>, body: &Bytes, mut bytes: &[u8]) -> Result<Elements, String> {
     let count = header.element_count();
     if let Some(needed) = header.datatype.width().map(|width| width * count) {
         return match bytes.len() {
             _ if header.datatype == Datatype::Bool && bytes.iter().any(|byte| *byte > 1) => {
                 Err("it holds bytes other than 0 and 1".into())
             }
-            size if size == needed => Ok(Elements::Packed(bytes.to_vec())),
+            size if size == needed => Ok(Elements::Packed(body.slice_ref(bytes))),
             size => Err(format!("the shape {:?} needs {needed} bytes, and there are {size}", header.shape)),
         };
     }

@@ -93,7 +93,11 @@ pub(super) fn read_elements(header: &Header<'_>, json: &RawValue) -> Result<Elem
     if sink.count != wanted {
         return Err(format!("the shape {:?} holds {wanted} elements but `data` has {}", header.shape, sink.count));
     }
-    Ok(if header.datatype == Datatype::Bytes { Elements::Strings(sink.strings) } else { Elements::Packed(sink.packed) })
+    Ok(if header.datatype == Datatype::Bytes {
+        Elements::Strings(sink.strings)
+    } else {
+        Elements::Packed(sink.packed.into())
+    })
 }
 
 struct Sink<'a> {
@@ -356,7 +360,7 @@ mod tests {
         ) {
             let datatype: Datatype = serde_json::from_value(datatype.into())?;
             let shape = vec![words.len(), 8 / datatype.width().unwrap()];
-            let sent = Tensor { name: "x".into(), datatype, shape, data: Elements::Packed(words.concat()) };
+            let sent = Tensor { name: "x".into(), datatype, shape, data: Elements::Packed(words.concat().into()) };
             let json = encode("inputs", std::slice::from_ref(&sent));
             let read = parse(datatype, &json)?;
             // NaNs lose their payload bits, and nothing else may change.

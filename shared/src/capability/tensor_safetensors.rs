@@ -1,5 +1,6 @@
 //! Tensors as a safetensors file.
 
+use bytes::Bytes;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -23,8 +24,8 @@ const DATATYPES: [(Datatype, Dtype); 13] = [
     (Datatype::Fp64, Dtype::F64),
 ];
 
-/// `check` sees the tensors before any is copied.
-pub fn decode(body: &[u8], check: impl FnOnce(&[Header<'_>]) -> Result<(), Failure>) -> Result<Vec<Tensor>, Failure> {
+/// `check` sees the tensors before any is read.
+pub fn decode(body: &Bytes, check: impl FnOnce(&[Header<'_>]) -> Result<(), Failure>) -> Result<Vec<Tensor>, Failure> {
     let file = SafeTensors::deserialize(body)
         .map_err(|error| Failure::invalid(format!("the body is not safetensors: {error}")))?;
     let mut views = file.tensors();
@@ -49,7 +50,7 @@ pub fn decode(body: &[u8], check: impl FnOnce(&[Header<'_>]) -> Result<(), Failu
             name: header.name.to_owned(),
             datatype: header.datatype,
             shape: header.shape.to_vec(),
-            data: Elements::Packed(view.data().to_vec()),
+            data: Elements::Packed(body.slice_ref(view.data())),
         })
     };
     headers.iter().zip(&views).map(tensor).collect()

@@ -1,34 +1,34 @@
 //! The Rust client. It speaks the same wire protocol as any other, and adds what a careful
-//! caller would: large bodies go through the object store, and lost requests are sent again.
+//! caller would: large bodies go in pieces, and lost requests are sent again.
 
+mod conversation;
 mod live;
 mod objects;
 mod retries;
 
 use std::time::Duration;
 
-use async_nats::{Message, Request, RequestErrorKind, StatusCode, Subject};
+use async_nats::{Message, Request, RequestErrorKind, Subject};
 use bytes::Bytes;
-use futures_util::StreamExt;
+use conversation::{Reply, only_chunks};
 pub use objects::Body;
 use retries::{Retries, patiently};
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use crate::advert::{Advert, WorkerList};
-
 use crate::blobs::BlobRef;
-use crate::cache::CacheStats;
+
 use crate::caller::json;
 use crate::connection::{ConnectSettings, Connection};
 use crate::failure::quoted;
 use crate::limits::{MAX_LOAD_TIME, MAX_MANAGEMENT_WAIT};
 use crate::listing::{JobPage, JobQuery};
-use crate::live::Opened;
+
 use crate::manifest::{ModelInfo, ModelList};
 use crate::model_store::unknown_model;
 use crate::operator::{Inspection, Order};
-use crate::options::{HEARTBEAT_HEADER, LIVE_HEADER, Options, SEQ_HEADER, Span, Switch};
+use crate::options::{Options, Span, Switch};
 use crate::result::{JobResult, State, StoredInput};
 use crate::status::Status;
 use crate::{Code, Failure, JobId, Name};
@@ -37,7 +37,7 @@ use crate::{Code, Failure, JobId, Name};
 const SILENCE: Duration = Duration::from_secs(15);
 /// A group is deleted a part at a time.
 const DELETE_WAIT: Duration = Duration::from_secs(600);
-const STRAGGLERS: Duration = Duration::from_millis(250);
+
 const WAIT_STEP: Duration = Duration::from_secs(5);
 /// Each step has a coordinator look at all the frames of a range again.
 const FOLLOW_STEP: Duration = Duration::from_secs(120);
@@ -52,21 +52,6 @@ pub struct Finished {
     pub result: JobResult,
     /// JSON, unless the request's `accept` asked for another format. Empty if the job failed.
     pub output: Bytes,
-}
-
-/// What comes before a result.
-enum Reply {
-    /// A live session takes its pieces on this subject.
-    Opened(String),
-    Chunk(Bytes),
-}
-
-fn only_chunks(mut on_chunk: impl FnMut(Bytes)) -> impl FnMut(Reply) {
-    move |reply| {
-        if let Reply::Chunk(chunk) = reply {
-            on_chunk(chunk)
-        }
-    }
 }
 
 fn no_coordinator() -> Failure {
@@ -110,7 +95,11 @@ impl Client {
         on_chunk: impl FnMut(Bytes),
     ) -> Result<Finished, Failure> {
         let mut options = Options { heartbeat: Some(Switch::On), attach: Some(Switch::On), ..traced(options) };
-        let (body, uploaded) = self.place_input(input.into(), &mut options).await?;
+        let (body, uploaded) = match input.into() {
+            Body::Bytes(bytes) => (bytes, None),
+            file => self.place_input(file, &mut options).await?,
+        };
+        options.pieces = Some(if body.len() > self.farm.inline_limit() { body.len() as u64 } else { 0 });
         let (mut retries, mut on_reply) = (Retries::default(), only_chunks(on_chunk));
         let outcome = loop {
             let result = self.converse(format!("run.{model}"), body.clone(), &mut options, &mut on_reply).await;
@@ -134,44 +123,6 @@ impl Client {
             self.remove_object(&blob.name).await;
         }
         Ok(finished)
-    }
-
-    /// Sends a request that has several replies, and returns the last. `options` keeps count of the chunks.
-    async fn converse(
-        &self,
-        rest: String,
-        body: Bytes,
-        options: &mut Options,
-        on_reply: &mut impl FnMut(Reply),
-    ) -> Result<JobResult, Failure> {
-        let is_stored = rest.starts_with("job.");
-        let (nats, subject) = (&self.farm.nats, self.farm.names.request(rest));
-        let converse = async {
-            let inbox = nats.new_inbox();
-            let mut replies =
-                nats.subscribe(inbox.clone()).await.map_err(|error| Failure::unavailable("subscribe", error))?;
-            let sent = nats.publish_with_reply_and_headers(subject.clone(), inbox, options.to_headers(), body).await;
-            sent.map_err(|error| Failure::unavailable("send the request", error))?;
-            loop {
-                let reply = tokio::time::timeout(SILENCE, replies.next()).await.ok().flatten();
-                let reply =
-                    reply.filter(|reply| reply.status != Some(StatusCode::NO_RESPONDERS)).ok_or_else(no_coordinator)?;
-                let header = |name: &str| reply.headers.as_ref().and_then(|headers| headers.get(name));
-                if let Some(seq) = header(SEQ_HEADER) {
-                    let seq = seq.as_str().parse().ok();
-                    if seq != options.after.unwrap_or(0).checked_add(1) {
-                        return Err(Failure::unavailable("follow the job", "a chunk was lost on the way"));
-                    }
-                    on_reply(Reply::Chunk(self.whole_chunk(reply.payload, is_stored).await?));
-                    options.after = seq;
-                } else if header(LIVE_HEADER).is_some() {
-                    on_reply(Reply::Opened(parsed::<Opened>(&reply.payload)?.subject));
-                } else if header(HEARTBEAT_HEADER).is_none() {
-                    return accepted(&reply.payload);
-                }
-            }
-        };
-        self.farm.unless_denied(|denied| denied == subject, converse).await
     }
 
     /// Gives `on_chunk` each chunk of a submitted job once, in order. Unless it `waits` for the result, it
@@ -311,28 +262,6 @@ impl Client {
 
     pub async fn status(&self) -> Result<Status, Failure> {
         self.query("status").await
-    }
-
-    /// Sends `cache.<verb>`, and gathers the answers of all coordinators.
-    pub async fn cache(&self, verb: &str) -> Result<Vec<CacheStats>, Failure> {
-        let subject = self.farm.names.request(format!("cache.{verb}"));
-        self.farm.unless_denied(|denied| denied == subject, self.gather(subject.clone())).await
-    }
-
-    async fn gather(&self, subject: String) -> Result<Vec<CacheStats>, Failure> {
-        let (nats, inbox) = (&self.farm.nats, self.farm.nats.new_inbox());
-        let mut replies =
-            nats.subscribe(inbox.clone()).await.map_err(|error| Failure::unavailable("subscribe", error))?;
-        let sent = nats.publish_with_reply(subject, inbox, Bytes::new()).await;
-        sent.map_err(|error| Failure::unavailable("reach a coordinator", error))?;
-        let mut answers = Vec::new();
-        while let Ok(Some(reply)) =
-            tokio::time::timeout(if answers.is_empty() { SILENCE } else { STRAGGLERS }, replies.next()).await
-            && reply.status != Some(StatusCode::NO_RESPONDERS)
-        {
-            answers.push(parsed(&reply.payload)?);
-        }
-        if answers.is_empty() { Err(no_coordinator()) } else { Ok(answers) }
     }
 
     /// One plain request to `<prefix>.<rest>`, with no retry.

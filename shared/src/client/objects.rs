@@ -9,7 +9,7 @@ use super::{Client, SILENCE, parsed, patiently};
 use crate::Failure;
 use crate::blobs::{BlobRef, check_size};
 use crate::caller::json;
-use crate::limits::MIB;
+use crate::limits::{MAX_BLOB_BYTES, MIB};
 use crate::options::Options;
 use crate::result::LargeChunk;
 use crate::transfer::{Object, Transfer, Upload};
@@ -56,17 +56,32 @@ impl Client {
         Ok((Bytes::new(), options.input.clone()))
     }
 
-    async fn upload(&self, mut input: impl AsyncRead + Unpin, size: u64) -> Result<BlobRef, Failure> {
+    async fn upload(&self, input: impl AsyncRead + Unpin, size: u64) -> Result<BlobRef, Failure> {
         check_size("input", size)?;
-        let (transfer, most) =
-            (self.begin("blob.put", json(&Upload { size })).await?, MIB.min(self.farm.inline_limit()));
-        let mut reply = Bytes::new();
-        for sent in (0..size as usize).step_by(most) {
-            let mut piece = vec![0; most.min(size as usize - sent)];
+        parsed(&self.send_all(&self.begin("blob.put", json(&Upload { size })).await?, input).await?)
+    }
+
+    /// Returns the reply to the last piece.
+    pub(super) async fn send_all(
+        &self,
+        transfer: &Transfer,
+        mut input: impl AsyncRead + Unpin,
+    ) -> Result<Bytes, Failure> {
+        let (size, most, mut reply) = (transfer.size as usize, MIB.min(self.farm.inline_limit()), Bytes::new());
+        for sent in (0..size).step_by(most) {
+            let mut piece = vec![0; most.min(size - sent)];
             input.read_exact(&mut piece).await.map_err(unreadable)?;
-            reply = self.exchange(&transfer, piece.into()).await?;
+            reply = self.exchange(transfer, piece.into()).await?;
         }
-        parsed(&reply)
+        Ok(reply)
+    }
+
+    pub(super) async fn fetch_pieces(&self, transfer: &Transfer) -> Result<Bytes, Failure> {
+        let mut bytes = Vec::with_capacity(transfer.size.min(MAX_BLOB_BYTES as u64) as usize);
+        while (bytes.len() as u64) < transfer.size {
+            bytes.extend_from_slice(&self.exchange(transfer, Bytes::new()).await?);
+        }
+        Ok(bytes.into())
     }
 
     /// Fetches a chunk that was too large for a message. Only a stored job's is read again.
@@ -82,14 +97,7 @@ impl Client {
     pub async fn download(&self, blob: &BlobRef) -> Result<Bytes, Failure> {
         check_size("object", blob.size)?;
         let object = json(&Object { name: blob.name.clone(), sha256: Some(blob.sha256.clone()) });
-        let download = || async {
-            let (transfer, mut bytes) = (self.begin("blob.get", object.clone()).await?, Vec::new());
-            bytes.reserve_exact(blob.size as usize);
-            while (bytes.len() as u64) < transfer.size {
-                bytes.extend_from_slice(&self.exchange(&transfer, Bytes::new()).await?);
-            }
-            Ok(bytes.into())
-        };
+        let download = || async { self.fetch_pieces(&self.begin("blob.get", object.clone()).await?).await };
         Box::pin(patiently(download)).await
     }
 

@@ -46,7 +46,7 @@ impl Context {
     }
 
     pub fn trace_id(self) -> String {
-        hex::encode(self.trace.to_be_bytes())
+        uuid::Uuid::from_u128(self.trace).simple().encode_lower(&mut uuid::Uuid::encode_buffer()).to_owned()
     }
 
     pub fn traceparent(self) -> String {

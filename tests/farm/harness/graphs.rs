@@ -1,6 +1,7 @@
 //! Small ONNX models, made on the spot.
 
-use ortyard_runner::onnx::ELEMENT_TYPES;
+pub use ortyard_runner::onnx::element_type;
+pub use ortyard_runner::onnx::proto::node;
 use ortyard_runner::onnx::proto::*;
 use ortyard_shared::capability::tensor::Datatype::{self, Bool, Fp32, Int64};
 use prost::Message;
@@ -8,10 +9,6 @@ use serde_json::{Value, json};
 
 pub fn encode(model: &Model) -> Vec<u8> {
     model.encode_to_vec()
-}
-
-pub fn element_type(datatype: Datatype) -> i32 {
-    ELEMENT_TYPES.iter().find(|(known, _)| *known == datatype).unwrap().1
 }
 
 /// -1 is any size.
@@ -27,11 +24,6 @@ pub fn any_rank(name: &str, datatype: Datatype) -> ValueInfo {
     value
 }
 
-pub fn node(operator: &str, inputs: &[&str], output: &str) -> Node {
-    let input = inputs.iter().map(|name| name.to_string()).collect();
-    Node { op_type: operator.into(), input, output: vec![output.into()], ..Default::default() }
-}
-
 pub fn with_number(mut node: Node, name: &str, number: i64) -> Node {
     node.attribute.push(Attribute { name: name.into(), i: Some(number), r#type: 2, ..Default::default() });
     node
@@ -43,8 +35,7 @@ pub fn with_numbers(mut node: Node, name: &str, numbers: &[i64]) -> Node {
 }
 
 pub fn weights(name: &str, dims: &[i64], values: &[f32]) -> Tensor {
-    let raw_data = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-    Tensor { name: name.into(), dims: dims.to_vec(), data_type: element_type(Fp32), raw_data, ..Default::default() }
+    Tensor::new(name.into(), Fp32, dims, values.iter().flat_map(|value| value.to_le_bytes()).collect())
 }
 
 fn graph(input: Vec<ValueInfo>, initializer: Vec<Tensor>, node: Vec<Node>, output: Vec<ValueInfo>) -> Graph {

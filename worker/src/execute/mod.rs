@@ -170,7 +170,9 @@ impl<L: Listener> Execution<'_, L> {
         let fetch = async {
             // One at a time, so that an innocent one is not lost again with the guilty one.
             let turn = if blame::may_kill_workers(&self.history) { Some(suspects.lock().await) } else { None };
-            let Some(blob) = &self.spec.blob else { return Ok::<_, Failure>((Input::from(body.clone()), turn, None)) };
+            let Some(blob) = &self.spec.blob else {
+                return Ok::<_, Failure>((Input::of(body, spool).await?, turn, None));
+            };
             let room = blob_room.acquire_many(blob.size.min(MAX_BLOB_BYTES as u64) as u32).await;
             Ok((Box::pin(Input::fetch(farm, blob, spool)).await?, turn, room.ok()))
         };
@@ -286,7 +288,9 @@ impl<L: Listener> Execution<'_, L> {
                 }
                 result.encode_with_output(json)
             }
-            Ok((_, bytes)) if spec.attaches_output && bytes.len() <= state.farm.inline_limit() => {
+            Ok((_, bytes))
+                if spec.attaches_output && (spec.takes_any_size || bytes.len() <= state.farm.inline_limit()) =>
+            {
                 result.encode_with_attached(bytes)
             }
             Ok((_, bytes)) => {

@@ -1,6 +1,6 @@
 //! A worker's copies of models, fetched from NATS and kept by digest.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Context;
 use ortyard_provision::staging::Staging;
@@ -9,33 +9,51 @@ use ortyard_shared::model_store::ModelStore;
 use ortyard_shared::{Code, Digest, Failure};
 use tokio::task::spawn_blocking;
 
-/// Returns `folder` once it holds exactly the manifest's files. A copy that is already there is
-/// hashed again, so that a damaged disk cannot change a model's answers.
-#[tracing::instrument(level = "debug", name = "fetch", skip_all)]
-pub async fn fetch(store: &ModelStore, folder: PathBuf, manifest: &Manifest) -> Result<PathBuf, Failure> {
-    match fetch_unless_whole(store, &folder, manifest).await.map_err(anyhow::Error::downcast::<Failure>) {
-        Ok(()) => Ok(folder),
-        Err(Ok(missing)) if !missing.retryable => {
-            Err(Failure::new(Code::ModelFailed, format!("the stored model is damaged: {missing}; add it again")))
+/// A model's folder, which no other process changes meanwhile.
+pub struct Locked<'a> {
+    staging: Staging,
+    folder: &'a Path,
+    manifest: &'a Manifest,
+}
+
+fn blame(error: anyhow::Error) -> Failure {
+    match error.downcast::<Failure>() {
+        Ok(missing) if !missing.retryable => {
+            Failure::new(Code::ModelFailed, format!("the stored model is damaged: {missing}; add it again"))
         }
-        Err(Ok(fault)) => Err(fault),
-        Err(Err(error)) => Err(Failure::unavailable("keep a copy of the model", format!("{error:#}"))),
+        Ok(fault) => fault,
+        Err(error) => Failure::unavailable("keep a copy of the model", format!("{error:#}")),
     }
 }
 
-async fn fetch_unless_whole(store: &ModelStore, folder: &Path, manifest: &Manifest) -> anyhow::Result<()> {
-    let (target, expected) = (folder.to_owned(), manifest.clone());
-    let stage_unless_whole =
-        move || anyhow::Ok(Some(Staging::begin(&target)?).filter(|_| !is_whole(&target, &expected)));
-    let Some(staging) = spawn_blocking(stage_unless_whole).await?? else { return Ok(()) };
-    let ready = staging.scratch().join("model");
-    for (name, entry) in &manifest.files {
-        let path = ready.join(name);
-        tokio::fs::create_dir_all(path.parent().expect("it is inside a folder")).await?;
-        let mut file = tokio::fs::File::create(&path).await.with_context(|| format!("cannot write {name}"))?;
-        store.files().copy(entry.digest.hex(), entry.digest.hex(), &mut file).await?;
+impl<'a> Locked<'a> {
+    pub async fn of(folder: &'a Path, manifest: &'a Manifest) -> Result<Self, Failure> {
+        let target = folder.to_owned();
+        let staging = async { spawn_blocking(move || Staging::begin(&target)).await? };
+        Ok(Self { staging: staging.await.map_err(blame)?, folder, manifest })
     }
-    spawn_blocking(move || staging.commit(&ready)).await?
+
+    /// Hashes the copy, so that a damaged disk cannot change a model's answers. A good one needs no lock.
+    #[tracing::instrument(level = "debug", name = "fetch", skip_all)]
+    pub async fn verify(self) -> Result<(), Self> {
+        let (folder, manifest) = (self.folder.to_owned(), self.manifest.clone());
+        if spawn_blocking(move || is_whole(&folder, &manifest)).await.unwrap_or(false) { Ok(()) } else { Err(self) }
+    }
+
+    #[tracing::instrument(level = "debug", skip_all)]
+    pub async fn fetch(self, store: &ModelStore) -> Result<(), Failure> {
+        let ready = self.staging.scratch().join("model");
+        let fetch = async {
+            for (name, entry) in &self.manifest.files {
+                let path = ready.join(name);
+                tokio::fs::create_dir_all(path.parent().expect("it is inside a folder")).await?;
+                let mut file = tokio::fs::File::create(&path).await.with_context(|| format!("cannot write {name}"))?;
+                store.files().copy(entry.digest.hex(), entry.digest.hex(), &mut file).await?;
+            }
+            spawn_blocking(move || self.staging.commit(&ready)).await?
+        };
+        fetch.await.map_err(blame)
+    }
 }
 
 fn is_whole(folder: &Path, manifest: &Manifest) -> bool {

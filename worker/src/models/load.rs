@@ -1,8 +1,10 @@
 //! Gives a model a runner, and the room in memory that this needs.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use ortyard_provision::plan::{Free, Plan};
 use ortyard_shared::clock::Timestamp;
 use ortyard_shared::frames::{Batch, LoadOrder, PathRules, ToRunner};
@@ -12,8 +14,10 @@ use ortyard_shared::operator::RunnerEnding;
 use ortyard_shared::trace::{Context, Service};
 use ortyard_shared::{Code, Failure, Name};
 use tokio::sync::{Mutex, MutexGuard};
+use tokio_util::sync::DropGuard;
 
-use super::{LoadTimes, Model, Models, files, is_in_use};
+use super::files::Locked;
+use super::{LoadTimes, Model, Models, is_in_use};
 use crate::device;
 use crate::runner::{Death, Runner};
 
@@ -21,6 +25,16 @@ const MOST_ENDINGS: usize = 32;
 
 /// Models are placed one at a time, so that two never count on the same free memory.
 static PLACING: Mutex<()> = Mutex::const_new(());
+
+/// A runner that no job knows of yet.
+struct Started {
+    runner: Arc<Runner>,
+    unless_kept: DropGuard,
+    plan: Plan,
+    placed: Instant,
+    fetched: Timestamp,
+    _placing: MutexGuard<'static, ()>,
+}
 
 fn does_not_fit(shortage: &str) -> Failure {
     Failure::new(Code::Unavailable, format!("the model does not fit on a worker ({shortage}); see `ortyard doctor`"))
@@ -80,15 +94,44 @@ impl Models {
         let (folder, slots) = (self.home.models().join(model.digest.hex()), self.slots_for(&model.name));
         let at_best = self.plan_at_best(&manifest, slots, folder.is_dir());
         at_best.shortage().map_or(Ok(()), |shortage| Err(does_not_fit(&shortage)))?;
-        let (fetching, folder) = (Timestamp::now(), files::fetch(&self.store, folder, &manifest).await?);
-        let times = LoadTimes { fetching, fetched: Timestamp::now() };
-        let ((plan, _placing), placed) = (self.place(&manifest, slots).await?, Instant::now());
+        let (fetching, mut copy) = (Timestamp::now(), Locked::of(&folder, &manifest).await?);
+        let start = || self.start_placed(model, &manifest, &folder, slots);
+        let started = 'started: {
+            // A copy that is here is hashed while it loads, and no job gets to its runner before that.
+            if folder.is_dir() {
+                match tokio::try_join!(copy.verify(), start().map(Ok)) {
+                    Ok(((), started)) => break 'started started,
+                    Err(damaged) => copy = damaged,
+                }
+            }
+            copy.fetch(&self.store).await?;
+            start().await
+        };
+        let Started { runner, unless_kept, plan, placed, fetched, _placing } = started?;
+        unless_kept.disarm();
+        tracing::info!(model = %model.name, digest = model.digest.short(), pid = runner.pid, slots = plan.slots_fit, ms = began.elapsed().as_millis(), "model loaded");
+        if runner.ready().runs_on_cpu && self.device.card.is_some() {
+            tracing::warn!(model = %model.name, "THIS MODEL RUNS ON THE CPU, because CUDA lacks its operators; a worker with --flavour cpu is faster at it");
+        }
+        model.set_runner(runner, plan.ram.needed_bytes, placed.elapsed());
+        model.presence().times = Some(LoadTimes { fetching, fetched });
+        Ok(())
+    }
 
+    async fn start_placed(
+        &self,
+        model: &Arc<Model>,
+        manifest: &Manifest,
+        folder: &Path,
+        slots: usize,
+    ) -> Result<Started, Failure> {
+        let fetched = Timestamp::now();
+        let ((plan, placing), placed) = (self.place(manifest, slots).await?, Instant::now());
         let (runtime, cores) = (self.device.runtime.clone(), (device::cores() * slots / self.slots).max(1));
         let order = LoadOrder {
             runtime,
             arena_bytes: plan.arena_bytes(),
-            folder,
+            folder: folder.to_owned(),
             slots: plan.slots_fit,
             cores,
             paths: self.paths(),
@@ -107,13 +150,7 @@ impl Models {
                 started => break started?,
             }
         };
-        tracing::info!(model = %model.name, digest = model.digest.short(), pid = runner.pid, slots = plan.slots_fit, ms = began.elapsed().as_millis(), "model loaded");
-        if runner.ready().runs_on_cpu && self.device.card.is_some() {
-            tracing::warn!(model = %model.name, "THIS MODEL RUNS ON THE CPU, because CUDA lacks its operators; a worker with --flavour cpu is faster at it");
-        }
-        model.set_runner(runner, plan.ram.needed_bytes, placed.elapsed());
-        model.presence().times = Some(times);
-        Ok(())
+        Ok(Started { unless_kept: runner.stop_on_drop(), runner, plan, placed, fetched, _placing: placing })
     }
 
     pub fn paths(&self) -> PathRules {

@@ -17,7 +17,7 @@ use ortyard_shared::connection::Connection;
 use ortyard_shared::limits::{HEARTBEAT, MAX_MANAGEMENT_WAIT};
 use ortyard_shared::model_store::ModelStore;
 use ortyard_shared::operator::RunnerEnding;
-use ortyard_shared::{Code, Digest, Failure, Name};
+use ortyard_shared::{Code, Digest, Failure, Name, QuickMap};
 
 pub use model::{LoadTimes, Model};
 
@@ -50,7 +50,7 @@ pub struct Models {
     device: Device,
     slots: usize,
     settings: Mutex<ModelSettings>,
-    known: Mutex<HashMap<Digest, Arc<Model>>>,
+    known: Mutex<QuickMap<Digest, Arc<Model>>>,
     /// What the names of `--preload` point at.
     pinned: Mutex<HashSet<Digest>>,
     endings: Arc<Mutex<VecDeque<RunnerEnding>>>,

@@ -3,31 +3,32 @@
 pub mod once;
 mod process;
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures_channel::mpsc as small_mpsc;
+use futures_util::StreamExt;
 use ortyard_shared::frames::{self, Batch, FromRunner, JobEvent, JobOrder, Ready, Ticket, ToRunner};
 
 use ortyard_shared::limits::{HEARTBEAT, MAX_LOAD_TIME, MIB};
 use ortyard_shared::trace::Context;
-use ortyard_shared::{Code, Failure};
+use ortyard_shared::{Code, Failure, QuickMap};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::process::{Child, ChildStdin, ChildStdout};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{Notify, oneshot};
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// A runner answers a ping at once, whatever its slots are doing. Pings are counted, not time,
 /// because the worker may have been stopped too.
 const UNANSWERED_PINGS: u32 = 10;
 
 type Event = (JobEvent, Bytes);
-/// Where a job's events go, and its span if it is traced.
-type Follower = (UnboundedSender<Event>, Option<Context>);
+/// Where a job's events go, and its span if it is traced. tokio's channel would allocate room for 32 of them.
+type Follower = (small_mpsc::UnboundedSender<Event>, Option<Context>);
 /// With the spans of its jobs that are traced.
 type OnBatch = dyn Fn(Batch, Vec<Context>) + Send + Sync;
 
@@ -36,7 +37,7 @@ pub struct Runner {
     pub pid: u32,
     pub slots: usize,
     orders: UnboundedSender<(ToRunner, Bytes)>,
-    jobs: Mutex<HashMap<Ticket, Follower>>,
+    jobs: Mutex<QuickMap<Ticket, Follower>>,
     on_batch: Box<OnBatch>,
     tickets: AtomicU64,
     width: AtomicUsize,
@@ -100,7 +101,7 @@ impl Runner {
         });
         runner.order(first, payload);
         tokio::spawn(runner.clone().supervise(child, to_write, loaded, on_death));
-        let unless_loaded = runner.kill.clone().drop_guard();
+        let unless_loaded = runner.stop_on_drop();
         let outcome = tokio::time::timeout(MAX_LOAD_TIME, outcome).await;
         let outcome = outcome
             .map_err(|_| Failure::unavailable("load the model", format!("a runner took over {MAX_LOAD_TIME:?}")))?;
@@ -198,7 +199,7 @@ impl Runner {
                     }
                     FromRunner::Job(ticket, event) => {
                         if let Some((job, _)) = self.jobs.lock().unwrap().get(&ticket) {
-                            let _ = job.send((event, payload));
+                            let _ = job.unbounded_send((event, payload));
                         }
                     }
                 }
@@ -239,7 +240,7 @@ impl Runner {
     }
 
     pub fn send(self: &Arc<Self>, order: impl FnOnce(Ticket) -> JobOrder, span: Option<Context>, input: Bytes) -> Sent {
-        let (ticket, (sender, events)) = (self.tickets.fetch_add(1, Relaxed), mpsc::unbounded_channel());
+        let (ticket, (sender, events)) = (self.tickets.fetch_add(1, Relaxed), small_mpsc::unbounded());
         let mut jobs = self.jobs.lock().unwrap();
         if jobs.is_empty() {
             self.has_jobs.notify_one();
@@ -278,6 +279,10 @@ impl Runner {
         self.busy_slots.load(Relaxed).min(self.slots)
     }
 
+    pub fn stop_on_drop(&self) -> DropGuard {
+        self.kill.clone().drop_guard()
+    }
+
     pub async fn stop(&self) {
         self.kill.cancel();
         self.gone.cancelled().await;
@@ -288,13 +293,13 @@ impl Runner {
 pub struct Sent {
     pub runner: Arc<Runner>,
     ticket: Ticket,
-    events: UnboundedReceiver<Event>,
+    events: small_mpsc::UnboundedReceiver<Event>,
 }
 
 impl Sent {
     /// `None` if the runner has ended.
     pub async fn next(&mut self) -> Option<Event> {
-        self.events.recv().await
+        self.events.next().await
     }
 
     pub fn feed(&self, piece: Bytes) {
@@ -310,7 +315,7 @@ impl Sent {
     pub async fn cancel(mut self, grace: Duration) {
         self.runner.order(ToRunner::Cancel(self.ticket), Bytes::new());
         let is_over = |event| matches!(event, None | Some((JobEvent::Finished { .. } | JobEvent::Dropped, _)));
-        if tokio::time::timeout(grace, async { while !is_over(self.events.recv().await) {} }).await.is_err() {
+        if tokio::time::timeout(grace, async { while !is_over(self.events.next().await) {} }).await.is_err() {
             tracing::warn!(pid = self.runner.pid, "killing a runner that is still on a job that nobody waits for");
             self.runner.stop().await;
         }

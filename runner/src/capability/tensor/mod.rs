@@ -77,7 +77,7 @@ fn sample_tensor(spec: &TensorSpec) -> Tensor {
     let count: usize = shape.iter().product();
     let data = match (spec.datatype, spec.datatype.width()) {
         (Datatype::Fp32, _) => Elements::Packed((1..=count).flat_map(|n| (n as f32).sin().to_le_bytes()).collect()),
-        (_, Some(width)) => Elements::Packed(1u64.to_le_bytes()[..width].repeat(count)),
+        (_, Some(width)) => Elements::Packed(1u64.to_le_bytes()[..width].repeat(count).into()),
         (_, None) => Elements::Strings(vec!["sample".to_owned(); count]),
     };
     Tensor { name: spec.name.clone(), datatype: spec.datatype, shape, data }

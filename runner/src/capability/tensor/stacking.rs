@@ -2,24 +2,25 @@
 
 use ortyard_shared::capability::tensor::{Elements, Tensor};
 
-pub fn stack<'a>(mut tensors: impl Iterator<Item = &'a Tensor>) -> Tensor {
-    let mut stacked = tensors.next().expect("a batch is never empty").clone();
+pub fn stack<'a>(tensors: impl Iterator<Item = &'a Tensor> + Clone) -> Tensor {
+    let first = tensors.clone().next().expect("a batch is never empty");
+    let (mut shape, mut packed, mut strings) = (first.shape.clone(), Vec::new(), Vec::new());
+    shape[0] *= tensors.clone().count();
     for tensor in tensors {
-        stacked.shape[0] += tensor.shape[0];
-        match (&mut stacked.data, &tensor.data) {
-            (Elements::Packed(all), Elements::Packed(more)) => all.extend_from_slice(more),
-            (Elements::Strings(all), Elements::Strings(more)) => all.extend_from_slice(more),
-            _ => unreachable!("an input has one datatype"),
+        match &tensor.data {
+            Elements::Packed(more) => packed.extend_from_slice(more),
+            Elements::Strings(more) => strings.extend_from_slice(more),
         }
     }
-    stacked
+    let data = first.datatype.width().map_or(Elements::Strings(strings), |_| Elements::Packed(packed.into()));
+    Tensor { name: first.name.clone(), datatype: first.datatype, shape, data }
 }
 
 /// Share number `index` of `count` equal ones.
 pub fn share(stacked: &Tensor, index: usize, count: usize) -> Tensor {
     let range = |length: usize| length / count * index..length / count * (index + 1);
     let data = match &stacked.data {
-        Elements::Packed(all) => Elements::Packed(all[range(all.len())].to_vec()),
+        Elements::Packed(all) => Elements::Packed(all.slice(range(all.len()))),
         Elements::Strings(all) => Elements::Strings(all[range(all.len())].to_vec()),
     };
     let mut shape = stacked.shape.clone();

@@ -1,24 +1,21 @@
+mod load;
+
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use clap::{Args, ValueEnum};
+use load::{Load, Sample};
 use ortyard_runner::capability;
+use ortyard_shared::Name;
 use ortyard_shared::capability::embed::EmbedInput;
 use ortyard_shared::capability::text::LongTexts;
-use ortyard_shared::client::Client;
 use ortyard_shared::clock::millis;
 use ortyard_shared::limits::{MAX_OPEN_REQUESTS, MAX_TEXT_BYTES};
 use ortyard_shared::manifest::ModelInfo;
 use ortyard_shared::options::{Options, Switch};
-use ortyard_shared::result::JobResult;
-use ortyard_shared::{Failure, Name};
 use serde::Serialize;
-use serde_json::Value;
-use tokio::task::JoinSet;
 
 use crate::files::read::{self, lines};
 use crate::flags::{Global, JobFlags};
@@ -26,10 +23,6 @@ use crate::print;
 
 /// Not measured: queues fill, and workers learn how quick the model is.
 const WARM_UP: Duration = Duration::from_secs(1);
-/// A job without a reply by now counts as an error.
-const PATIENCE: Duration = Duration::from_secs(120);
-
-const ROUNDING: f64 = 1e-4;
 
 #[derive(Args)]
 pub struct Bench {
@@ -79,26 +72,6 @@ struct Figures {
     seconds: f64,
 }
 
-struct Load {
-    client: Client,
-    request: String,
-    submit: bool,
-    options: Options,
-    bodies: Vec<Bytes>,
-    /// For each body, if answers are checked.
-    first_outputs: Vec<OnceLock<String>>,
-    sent: AtomicUsize,
-    /// With the number of a job, it makes its body unlike any other.
-    salt: Option<usize>,
-}
-
-#[derive(Default)]
-struct Sample {
-    latencies: Vec<Duration>,
-    errors: usize,
-    first_error: Option<String>,
-}
-
 impl Bench {
     pub async fn execute(self, global: &Global) -> anyhow::Result<()> {
         let client = global.client().await?;
@@ -106,28 +79,22 @@ impl Bench {
         let options = Options { cache: self.cache.is_none().then_some(Switch::Off), ..self.job.options() };
         // Loads the model, and fails at once if nothing could succeed.
         client.run(&self.model, bodies[0].clone(), &options).await?.result.error.map_or(Ok(()), Err)?;
-        let request = format!("{}.{}", if self.submit { "submit" } else { "run" }, self.model);
-        let salt = (self.cache == Some(CacheLoad::Misses)).then(|| uuid::Uuid::new_v4().as_u128() as usize);
-        let first_outputs = vec![OnceLock::new(); if self.check { bodies.len() } else { 0 }];
-        let load = Arc::new(Load {
-            first_outputs,
-            salt,
-            client,
-            request,
+        let farm = client.connection();
+        let mut load = Load {
+            farm,
+            subject: farm
+                .names
+                .request(format!("{}.{}", if self.submit { "submit" } else { "run" }, self.model))
+                .into(),
             submit: self.submit,
-            options,
+            headers: options.to_headers(),
+            first_outputs: vec![None; if self.check { bodies.len() } else { 0 }],
             bodies,
-            sent: AtomicUsize::new(0),
-        });
+            salt: (self.cache == Some(CacheLoad::Misses)).then(|| uuid::Uuid::new_v4().as_u128() as usize),
+        };
         let start = Instant::now() + WARM_UP;
-        let callers: JoinSet<Sample> =
-            (0..self.in_flight).map(|_| load.clone().keep_one_open(start, start + self.seconds)).collect();
-        let mut all = Sample::default();
-        for sample in callers.join_all().await {
-            all.latencies.extend(sample.latencies);
-            all.errors += sample.errors;
-            all.first_error = all.first_error.or(sample.first_error);
-        }
+        let mut all =
+            farm.unless_denied(|_| true, load.keep_open(self.in_flight as usize, start..start + self.seconds)).await?;
         self.report(global, &mut all)?;
         all.first_error.map_or(Ok(()), |reply| {
             anyhow::bail!("{} jobs failed, or gave another answer than before; one of them: {reply}", all.errors)
@@ -173,68 +140,5 @@ impl Bench {
             None,
             ["jobs_per_s", "p50_ms", "p99_ms", "errors"].map(|name| [name.to_owned(), figures[name].to_string()]),
         )
-    }
-}
-
-fn is_near(one: &Value, other: &Value) -> bool {
-    match (one, other, one.as_f64().zip(other.as_f64())) {
-        (.., Some((one, other))) => (one - other).abs() <= ROUNDING * one.abs().max(1.0),
-        (Value::Array(one), Value::Array(other), _) => {
-            one.len() == other.len() && one.iter().zip(other).all(|(one, other)| is_near(one, other))
-        }
-        (Value::Object(one), Value::Object(other), _) => {
-            one.keys().eq(other.keys()) && one.iter().all(|(key, one)| is_near(one, &other[key]))
-        }
-        _ => one == other,
-    }
-}
-
-impl Load {
-    async fn keep_one_open(self: Arc<Self>, start: Instant, end: Instant) -> Sample {
-        let (mut sample, mut sent) = (Sample::default(), Instant::now());
-        while sent < end {
-            let number = self.sent.fetch_add(1, Relaxed);
-            let reply = self.call(number).await.unwrap_or_else(|failure| JobResult::refusal(failure).encode());
-            let (reply, answered) = (str::from_utf8(&reply).unwrap_or_default(), Instant::now());
-            // Parsing each reply would take the cores from what is measured. This also finds failed items.
-            if reply.is_empty() || reply.contains(r#""error":{"#) || !self.is_as_before(number, reply) {
-                sample.errors += 1;
-                sample.first_error.get_or_insert_with(|| reply.to_owned());
-            } else if (start..end).contains(&answered) {
-                sample.latencies.push(answered - sent);
-            }
-            sent = answered;
-        }
-        sample
-    }
-
-    fn is_as_before(&self, number: usize, reply: &str) -> bool {
-        let Some(first) = self.first_outputs.get(number % self.bodies.len()) else { return true };
-        // The output comes last, and one in the object store has a new name each time.
-        let Some(output) = reply.split_once(r#""output":"#).and_then(|(_, rest)| rest.strip_suffix('}')) else {
-            return true;
-        };
-        let first = first.get_or_init(|| output.to_owned());
-        first == output
-            || serde_json::from_str(first)
-                .ok()
-                .zip(serde_json::from_str(output).ok())
-                .is_some_and(|(one, other)| is_near(&one, &other))
-    }
-
-    async fn call(&self, number: usize) -> Result<Bytes, Failure> {
-        let mut body = self.bodies[number % self.bodies.len()].clone();
-        if let Some(unique) = self.salt.map(|salt| salt.wrapping_add(number)) {
-            // White space after JSON changes its bytes and not its meaning.
-            let spaces: [u8; 16] = std::array::from_fn(|place| b" \t\n\r"[unique >> (2 * place) & 3]);
-            body = [&body[..], &spaces].concat().into();
-        }
-        let reply = self.client.request(&self.request, body, &self.options, PATIENCE).await?;
-        match self.submit.then(|| JobResult::decode(&reply)).transpose()?.and_then(|receipt| receipt.id) {
-            Some(id) => {
-                self.client.request(&format!("job.wait.{id}"), Bytes::new(), &Options::default(), PATIENCE).await
-            }
-            None => Ok(reply),
-        }
     }
 }

@@ -14,6 +14,7 @@ use ortyard_shared::connection::{ConnectSettings, Connection, Login, MIN_GUARDED
 use ortyard_shared::credentials::Credentials;
 use ortyard_shared::roles::Role;
 use ortyard_shared::shortcut;
+use ortyard_worker::Worker;
 use ortyard_worker::device::Device;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::spawn_blocking;
@@ -97,9 +98,10 @@ pub async fn with_farm(
         let connect = [Role::Admin, Role::Worker].map(|role| ConnectSettings::from(access.own_credentials(role, port)));
         let admin = Connection::open(&connect[0], "doorman").await?;
         let doorman = access.let_clients_in(&admin).await?;
+        let joining = Some(access.credentials(Role::Worker, port));
         tokio::select! {
-        outcome = serve(settings, devices, connect, Some(access.credentials(Role::Worker, port)), signals, work) => outcome,
-        () = doorman => anyhow::bail!("the connection that lets clients in has closed"),
+            outcome = serve(settings, devices, connect, joining, signals, work) => outcome,
+            () = doorman => anyhow::bail!("the connection that lets clients in has closed"),
         }
     };
     let outcome = tokio::select! {
@@ -136,16 +138,16 @@ async fn serve(
         if let Some((flags, devices)) = settings.worker.zip(devices) {
             let start = async { worker::start(&as_worker, &flags, devices.await??, workers_end).await };
             workers = signals.unless_stopped(start).await?;
-        } else {
-            drop(workers_end);
         }
         let url = worker_credentials.as_ref().map_or(&connect.server, |joining| &joining.server).clone();
         work(Running { client: &client, url, worker_credentials }).await
     };
     let outcome = outcome.await;
     client.connection().close().await;
-    if matches!(settings.reach, Reach::Private) && outcome.is_err() {
-        signals.out_of_time.cancel();
+    match (settings.reach, &outcome) {
+        (Reach::Private, Ok(())) => workers.iter().for_each(Worker::give_up),
+        (Reach::Private, Err(_)) => signals.out_of_time.cancel(),
+        _ => {}
     }
     // The coordinator goes last, because it relays the worker's last results.
     worker::drain(workers, signals).await;

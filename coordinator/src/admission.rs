@@ -136,8 +136,8 @@ pub async fn admit(
         state.workers.why_all_rest(&lane).filter(|why| why.code == Code::Busy).map_or(Ok(()), Err)?;
     }
     let mut admitted = Admitted { lane, job: Job { spec, body }, key, found, spilled: false };
-    if admitted.lane.way == Way::Submit {
-        admitted.fit_a_message(state).await?;
+    if admitted.lane.way == Way::Submit && !admitted.fits_a_message(state) {
+        admitted.move_to_an_object(state).await?;
     }
     // Only now, so that a refusal leaves no span without its parent.
     lookup.into_iter().chain(span.map(|span| (span, Timestamp::now()))).for_each(|(span, end)| span.send_until(end));
@@ -161,13 +161,15 @@ fn idle_of_session(way: Way, options: &Options, body: &[u8]) -> Result<Option<Du
 }
 
 impl Admitted {
-    /// Moves the input to an object if it would not fit a message, with what is put around it.
-    pub async fn fit_a_message(&mut self, state: &State) -> Result<(), Failure> {
+    /// With what is put around it.
+    pub fn fits_a_message(&self, state: &State) -> bool {
+        self.job.body.len() <= state.farm.inline_limit()
+    }
+
+    pub async fn move_to_an_object(&mut self, state: &State) -> Result<(), Failure> {
         let Job { spec, body } = &mut self.job;
-        if body.len() > state.farm.inline_limit() {
-            spec.blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(body)[..])).await?);
-            self.spilled = true;
-        }
+        spec.blob = Some(Box::pin(state.blobs().put_new("input", &std::mem::take(body)[..])).await?);
+        self.spilled = true;
         Ok(())
     }
 

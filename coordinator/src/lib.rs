@@ -107,7 +107,7 @@ impl Coordinator {
     async fn start_on(farm: Connection, front_door: Connection, settings: CoordinatorSettings) -> anyhow::Result<Self> {
         let (feeder, to_feed) = submitted::Feeder::new();
         let replicas = storage::prepare(&farm, settings.replicas).await?;
-        let (runs, to_bundle) = runs::Runs::new(settings.shortcut.outgoing);
+        let (runs, to_bundle) = runs::Runs::new(settings.shortcut.outgoing, settings.shortcut.worker);
         let state = Arc::new(State {
             id: Name::unique("coordinator"),
             cache: cache::Cache::open(&farm, settings.cache).await,

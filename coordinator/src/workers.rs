@@ -1,4 +1,4 @@
-//! The workers that have advertised lately. Dispatch does not depend on this; only answers do.
+//! The workers that have advertised lately. No job is lost or stuck for this being wrong.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -95,8 +95,8 @@ impl Workers {
         self.heard.borrow().serving(placement).next().is_some()
     }
 
-    pub fn only_one_serves(&self, placement: &Placement) -> bool {
-        self.heard.borrow().serving(placement).take(2).count() == 1
+    pub fn serves_alone(&self, worker: &Name, placement: &Placement) -> bool {
+        self.heard.borrow().serving(placement).map(|advert| &advert.id).eq([worker])
     }
 
     pub fn any_ready(&self, placement: &Placement) -> bool {

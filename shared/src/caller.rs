@@ -4,6 +4,7 @@ use async_nats::{HeaderMap, Subject};
 use bytes::Bytes;
 use tokio::sync::mpsc;
 
+use crate::limits::HEARTBEAT;
 use crate::live::Opened;
 use crate::options::{HEARTBEAT_HEADER, LIVE_HEADER, PIECES_HEADER, SEQ_HEADER};
 use crate::result::JobResult;
@@ -64,6 +65,21 @@ impl<'a> Caller<'a> {
 
     pub async fn pieces(&self, verb: &str, transfer: &Transfer) {
         self.send(Some(header(PIECES_HEADER, verb.to_owned())), json(transfer)).await;
+    }
+
+    /// Sends heartbeats during `work`, if they are `wanted`.
+    pub async fn with_heartbeats<T>(&self, wanted: bool, work: impl Future<Output = T>) -> T {
+        let heartbeats = async {
+            loop {
+                tokio::time::sleep(HEARTBEAT).await;
+                self.heartbeat().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            done = work => done,
+            never = heartbeats, if wanted => never,
+        }
     }
 
     pub async fn heartbeat(&self) {

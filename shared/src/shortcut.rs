@@ -1,9 +1,10 @@
 //! Lets a coordinator hand `run` jobs to a worker in its own process, which spares them two trips through NATS.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use crate::Name;
 use crate::bundle::Report;
 use crate::history::History;
 use crate::job::Job;
@@ -20,6 +21,8 @@ pub struct Offer {
 pub struct End<Out, In> {
     pub outgoing: UnboundedSender<Out>,
     pub incoming: UnboundedReceiver<In>,
+    /// Its id, once it reads its offers.
+    pub worker: Arc<OnceLock<Name>>,
 }
 
 pub type CoordinatorEnd = End<Offer, Vec<Report>>;
@@ -27,12 +30,16 @@ pub type WorkerEnd = End<Vec<Report>, Offer>;
 
 pub fn open() -> (CoordinatorEnd, WorkerEnd) {
     let ((offer, offers), (report, reports)) = (unbounded_channel(), unbounded_channel());
-    (End { outgoing: offer, incoming: reports }, End { outgoing: report, incoming: offers })
+    let worker = Arc::<OnceLock<Name>>::default();
+    (
+        End { outgoing: offer, incoming: reports, worker: worker.clone() },
+        End { outgoing: report, incoming: offers, worker },
+    )
 }
 
 /// An end that leads nowhere.
 impl<Out, In> Default for End<Out, In> {
     fn default() -> Self {
-        Self { outgoing: unbounded_channel().0, incoming: unbounded_channel().1 }
+        Self { outgoing: unbounded_channel().0, incoming: unbounded_channel().1, worker: Arc::default() }
     }
 }

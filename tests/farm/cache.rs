@@ -10,7 +10,7 @@ use crate::harness::*;
 const OFF: (&str, &str) = ("Ortyard-Cache", "off");
 
 async fn jobs_done(farm: &Farm) -> u64 {
-    farm.client.workers().await.unwrap().iter().map(|worker| worker.jobs_done).sum()
+    farm.inspected().await.iter().map(|worker| worker.jobs_done).sum()
 }
 
 /// Runs a job that must not be cached yet, and then must be, and returns its output.
@@ -128,7 +128,7 @@ async fn identical_jobs_in_flight_run_once_and_cancelling_one_spares_the_others(
     assert_eq!(jobs_done(&farm).await, 2);
 
     for cancelled in [0, 1] {
-        let input = input(2 + cancelled as i64);
+        let input = graphs::steps(graphs::SECONDS_OF_STEPS as i64 + cancelled as i64);
         let ids = [farm.submit("slow", &input).await, farm.submit("slow", &input).await];
         farm.until_running(&ids[0]).await;
         assert_eq!(farm.job("cancel", &ids[cancelled]).await["state"], "cancelled");
@@ -157,8 +157,9 @@ async fn the_bucket_is_shared_and_losing_it_fails_no_job() {
     farm.output("toy", &body).await;
     farm.until(async || farm.stored("KV_ortyard-cache").await == 1).await;
     join_all((0..40).map(|_| farm.output("toy", &body))).await;
-    let stats = farm.client.cache("stats").await.unwrap();
-    assert_eq!((stats.len(), stats.iter().map(|stats| stats.hits).sum::<u64>(), jobs_done(&farm).await), (2, 40, 1));
+    let hits = async || Vec::from_iter(farm.client.cache("stats").await.unwrap().iter().map(|stats| stats.hits));
+    farm.until(async || matches!(hits().await[..], [one, other] if one + other == 40)).await;
+    assert_eq!(jobs_done(&farm).await, 1);
 
     let jetstream = &farm.client.connection().jetstream;
     let key = farm.client.connection().subjects("KV_ortyard-cache", ">").await.unwrap().remove(0);

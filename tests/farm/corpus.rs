@@ -121,10 +121,10 @@ async fn a_killed_run_goes_on_without_redoing_what_was_finished() {
         command.stdin(std::process::Stdio::piped()).spawn().unwrap()
     };
     let run = async |out: &str, input: String| {
-        let (mut child, before) = (start(out), farm.client.workers().await.unwrap()[0].jobs_done);
+        let (mut child, before) = (start(out), farm.inspected().await[0].jobs_done);
         child.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
         child.wait().await.unwrap();
-        (farm.client.workers().await.unwrap()[0].jobs_done - before, read(&farm, out))
+        (farm.inspected().await[0].jobs_done - before, read(&farm, out))
     };
     let (jobs, whole) = run("whole.jsonl", corpus(0..1280)).await;
     assert_eq!(jobs, 10);
@@ -218,7 +218,7 @@ async fn cancelling_a_group_cancels_its_parts_and_a_retry_repeats_only_those_tha
     let worker = farm.worker(&["--pool", "later"]).await;
     let rows = json_lines(&farm.cli(&["job", "get", again.trim(), "-o", "-"]).await.succeeded());
     assert_eq!(rows.iter().map(|row| floats(&row["vector"])[0]).collect::<Vec<_>>(), [3.0, 3.75, 4.2]);
-    assert_eq!(farm.advert(&worker).await.jobs_done, 1);
+    assert_eq!(farm.inspected().await.iter().find(|advert| advert.pid == worker.pid).unwrap().jobs_done, 1);
     farm.cli(&["job", "delete", again.trim()]).await.succeeded();
     assert_eq!(farm.stored("ortyard-jobs").await, 0);
 }

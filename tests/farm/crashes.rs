@@ -70,7 +70,9 @@ async fn a_draining_worker_finishes_what_it_started() {
 
 #[tokio::test]
 async fn up_restarts_a_killed_nats_and_every_job_ends() {
-    let farm = Farm::with(&["--slots", "1"]).await;
+    // Its own worker would get the runs past the queue.
+    let farm = Farm::with(&["--no-worker"]).await;
+    let _worker = farm.worker(&["--slots", "1"]).await;
     let input = farm.add_slow(0.01).await;
     let runner = farm.until_workers(|workers| Some(workers.first()?.runners.first()?.pid)).await;
     signal(runner, Signal::STOP);

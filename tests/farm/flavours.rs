@@ -75,7 +75,7 @@ async fn a_gpu_that_fails_its_trial_is_never_advertised_and_is_said_loudly() {
     Ran::of(&mut worker("cuda13")).await.fails_with("a trial run on GPU");
     let unpinned = Daemon::start(&mut worker("")).await;
     assert!(unpinned.logged("IS NOT BEING USED", 0).await.contains("a trial run on GPU"));
-    let advert = farm.client.workers().await.unwrap().remove(0);
+    let advert = farm.inspected().await.remove(0);
     assert!(
         advert.flavour.to_string() == "cpu"
             && advert.cards.is_empty()
@@ -126,7 +126,11 @@ async fn threads_fit_the_cores_that_are_allowed_and_sleep_when_idle() {
     let _worker = Daemon::start(command.args(["worker", "--server", &farm.url])).await;
     farm.add("double", &graphs::double()).await;
     farm.output("double", &row(&[1.0])).await;
-    let advert = farm.until_workers(|workers| workers.first().filter(|worker| worker.slots.free == 1).cloned()).await;
+    let advert = farm
+        .until_workers(|workers| {
+            workers.first().filter(|worker| worker.slots.free == 1 && !worker.runners.is_empty()).cloned()
+        })
+        .await;
     let threads = || -> Vec<String> {
         let tasks = std::fs::read_dir(format!("/proc/{}/task", advert.runners[0].pid)).unwrap();
         tasks.map(|task| std::fs::read_to_string(task.unwrap().path().join("schedstat")).unwrap()).collect()
@@ -152,9 +156,7 @@ async fn the_plans_ram_is_within_a_quarter_of_the_runners_peak() {
     let mut words = vocabulary.filter(|word| word.chars().all(char::is_alphabetic)).step_by(4);
     let texts: Vec<String> = (0..40).map(|n| Vec::from_iter(words.by_ref().take(6 * n + 1)).join(" ")).collect();
     farm.output("all-minilm-l6-v2", &json!({"texts": texts})).await;
-    let status =
-        std::fs::read_to_string(format!("/proc/{}/status", farm.client.workers().await.unwrap()[0].runners[0].pid))
-            .unwrap();
+    let status = std::fs::read_to_string(format!("/proc/{}/status", farm.inspected().await[0].runners[0].pid)).unwrap();
     let peak: f64 =
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap();
     for model in ["all-minilm-l6-v2", MINILM] {

@@ -86,7 +86,7 @@ async fn a_high_job_and_a_short_range_do_not_wait_for_five_thousand_frames() {
     let long = farm.submit("slow", &range(&farm, "1-5000", "long")).await;
     farm.until(async || farm.stored("ortyard-jobs").await == 5001).await;
     farm.until_running(&long).await;
-    let done = async || farm.client.workers().await.unwrap()[0].jobs_done;
+    let done = async || farm.inspected().await[0].jobs_done;
     let (before, urgent) =
         (done().await, json!({"path": farm.path("show/in.0001.png"), "out": farm.path("show/urgent.png")}));
     let high = farm.submit_with("slow", &[("Ortyard-Priority", "high")], &urgent).await;

@@ -22,11 +22,16 @@ async fn a_cancelled_job_never_runs_and_leaves_its_queue_without_a_worker() {
     assert_eq!(farm.cli(&["job", "cancel", &behind]).await.succeeded(), format!("{behind} cancelled\n"));
     farm.until(async || farm.client.status().await.unwrap().queues[0].queued == 2).await;
 
+    // A worker would start a cancelled job that is newer than this.
+    assert_eq!(
+        farm.ask(&format!("job.wait.{kept}"), &[("Ortyard-Wait", "250ms")], &json!({})).await["state"],
+        "queued"
+    );
     let worker = farm.worker(&["--pool", "nowhere"]).await;
     let result = farm.wait(&kept).await;
     assert_eq!(farm.job("cancel", &kept).await, result);
     farm.until_queues_are_empty().await;
-    assert_eq!(farm.advert(&worker).await.jobs_done, 1);
+    assert_eq!(farm.inspected().await.iter().find(|advert| advert.pid == worker.pid).unwrap().jobs_done, 1);
     farm.cli(&["job", "wait", &behind]).await.fails_with("(cancelled)");
     assert_fails(&farm.job("cancel", "nobody").await, "unknown_job", "nobody");
 }
@@ -53,7 +58,9 @@ async fn cancelling_one_member_of_a_batch_spares_the_others() {
     let rows = graphs::slow_rows();
     farm.write("rows.onnx", graphs::encode(&rows));
     farm.cli(&["model", "add", "rows.onnx", "--batch-rows"]).await.succeeded();
-    farm.output("rows", &row(&[1.0])).await;
+    // Only the jobs of a model that has proved quick wait in its runner.
+    farm.until(async || farm.ask("run.rows", &[], &row(&[1.0])).await["timings"]["run_ms"].as_f64().unwrap() < 50.0)
+        .await;
     let runner = farm.until_workers(|workers| Some(workers[0].runners.first()?.pid)).await;
     signal(runner, Signal::STOP);
     let input = row(&[graphs::SECONDS_OF_STEPS]);
@@ -66,7 +73,7 @@ async fn cancelling_one_member_of_a_batch_spares_the_others() {
     for result in [farm.wait(&ids[0]).await, farm.wait(&ids[2]).await] {
         assert_eq!((&result["state"], &result["attempts"]), (&json!("succeeded"), &json!(1)), "{result}");
     }
-    assert_eq!(farm.client.workers().await.unwrap()[0].runners[0].pid, runner);
+    assert_eq!(farm.inspected().await[0].runners[0].pid, runner);
 }
 
 #[tokio::test]

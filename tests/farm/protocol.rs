@@ -33,6 +33,7 @@ async fn a_result_names_what_made_it() {
     let trace = "4bf92f3577b34da6a3ce929d0e0e4736";
     let result =
         farm.ask("run.double", &[("traceparent", &format!("00-{trace}-00f067aa0ba902b7-01"))], &row(&[1.0])).await;
+    farm.until_workers(|workers| workers.first()?.models.first().map(drop)).await;
     let worker = &farm.ask("workers", &[], &json!({})).await["workers"][0];
     assert_eq!(result["model"], json!({"name": "double", "revision": added["revision"], "digest": added["digest"]}));
     assert_eq!(
@@ -175,12 +176,16 @@ async fn the_coordinator_is_a_nats_service() {
 #[tokio::test]
 async fn a_malformed_header_does_not_cost_other_callers_their_replies() {
     let farm = Farm::start().await;
-    let run = farm.send("run.slow", &[], &farm.add_slow(1.0).await).await;
-    farm.busy_runner(&[]).await;
+    let input = farm.add_slow(0.01).await;
+    let runner = farm.inspected().await[0].runners[0].pid;
+    signal(runner, Signal::STOP);
+    let run = farm.send("run.slow", &[], &input).await;
+    farm.until_workers(|workers| workers.first().filter(|worker| worker.slots.active == 1).map(drop)).await;
     let mut socket = std::net::TcpStream::connect(farm.url.trim_start_matches("nats://")).unwrap();
     let head = "NATS/1.0\r\nMy Header: 1\r\n\r\n";
     write!(socket, "CONNECT {{\"headers\":true}}\r\nHPUB ortyard.status x {0} {0}\r\n{head}\r\n", head.len()).unwrap();
     assert!(farm.up.logged("lost the connection", 0).await.contains("requests"));
+    signal(runner, Signal::CONT);
     let result = run.result().await;
     assert_eq!([&result["state"], &result["attempts"]], [&json!("succeeded"), &json!(1)]);
     farm.until_workers(|workers| workers.first().map(drop)).await;

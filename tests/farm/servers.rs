@@ -28,7 +28,7 @@ async fn up_is_safe_by_default_and_leaves_no_process() {
     let port = farm.url.rsplit(':').next().unwrap();
     farm.cli(&["up", "--port", "0", "--data-dir", "data"]).await.fails_with("another `ortyard up` is using");
     farm.cli(&["up", "--port", port, "--data-dir", "other"]).await.fails_with("give --port");
-    let children = [farm.up.nats_pid(0).await, farm.client.workers().await.unwrap()[0].runners[0].pid];
+    let children = [farm.up.nats_pid(0).await, farm.inspected().await[0].runners[0].pid];
     assert_eq!(children.map(is_running), [true, true]);
     assert_eq!(farm.up.stop(Signal::INT).await, Some(0));
     assert_eq!(children.map(is_running), [false, false]);

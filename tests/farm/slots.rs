@@ -8,7 +8,7 @@ use crate::harness::process::{is_running, json_lines};
 use crate::harness::*;
 
 async fn only_worker(farm: &Farm) -> Advert {
-    farm.client.workers().await.unwrap().remove(0)
+    farm.inspected().await.remove(0)
 }
 
 #[tokio::test]
@@ -145,9 +145,9 @@ async fn the_least_recently_used_model_makes_room_and_a_preloaded_one_never_does
     for (name, factor) in [("warm", 1.0), ("a", 2.0), ("b", 3.0), ("c", 4.0)] {
         farm.add(name, &graphs::times(factor)).await;
     }
-    let worker = farm.worker(&["--slots", "1", "--memory", "170MiB", "--preload", "warm"]).await;
+    let _worker = farm.worker(&["--slots", "1", "--memory", "170MiB", "--preload", "warm"]).await;
     let loaded =
-        async || farm.advert(&worker).await.models.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(" ");
+        async || farm.inspected().await[0].models.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(" ");
     assert_eq!(loaded().await, "warm");
     for name in ["a", "b", "a", "c"] {
         farm.output(name, &row(&[1.0])).await;

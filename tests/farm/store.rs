@@ -32,7 +32,9 @@ async fn only_the_latest_finished_jobs_are_kept_and_no_unfinished_one_is_removed
     farm.until_running(&running).await;
     finish(1500).await;
     let last = finish(10).await;
-    farm.until(async || [farm.stored("ortyard-jobs").await, farm.stored("ortyard-results").await] == [12, 11]).await;
+    let is_kept = |subject: &String| last.iter().chain([&running]).any(|id| subject.contains(id));
+    let records = async || farm.client.connection().subjects("ortyard-results", ">").await.unwrap();
+    farm.until(async || farm.stored("ortyard-jobs").await == 12 && records().await.iter().all(is_kept)).await;
     assert_fails(&farm.job("get", &first[0]).await, "unknown_job", "removed");
     assert!(join_all(last.iter().map(|id| farm.job("get", id))).await.iter().all(|job| job["state"] == "succeeded"));
     assert_eq!(farm.job("get", &running).await["state"], "running");

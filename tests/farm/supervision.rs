@@ -150,7 +150,7 @@ async fn a_worker_whose_jobs_succeed_elsewhere_stops_pulling_and_tries_again_lat
         farm.output("hungry", &floats(1)).await;
     }
     // From here on its runners can start, and have no memory for a job.
-    let runner = farm.advert(&sick).await.runners[0].pid;
+    let runner = farm.inspected().await.iter().find(|advert| advert.pid == sick.pid).unwrap().runners[0].pid;
     let limit_data = |pid: u32, current| {
         prlimit(Pid::from_raw(pid as i32), Resource::Data, Rlimit { current, maximum: None }).unwrap()
     };

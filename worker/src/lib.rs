@@ -125,11 +125,17 @@ impl Worker {
         chores.spawn(peers::follow_verdicts(state.clone()).await?);
         chores.spawn(operator::serve(state.clone()).await?);
         chores.spawn(puller::pull(state.clone(), shortcut.incoming).await?);
+        shortcut.worker.get_or_init(|| state.id.clone());
         chores.spawn(adverts::keep_advertising(state.clone()).await?);
         adverts::advertise(&state).await;
         state.farm.round_trip().await?;
         tracing::info!(id = %state.id, flavour = %state.device.flavour, card = state.device.card.as_ref().map(|card| card.index), slots, "worker started");
         Ok(Self { state, chores })
+    }
+
+    /// For a farm that ends with it, where a drain need not wait for its open pulls.
+    pub fn give_up(&self) {
+        self.state.giving_up.cancel();
     }
 
     /// Puts back the jobs that have not started, and the others when `out_of_time`.

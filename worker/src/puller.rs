@@ -35,6 +35,8 @@ struct Puller {
     /// The sequences of the submitted jobs that are here.
     held: HashSet<u64>,
     pulls_made: u64,
+    /// The rank of the last offer that was taken, and when that was.
+    last_offer: Option<(u8, Instant)>,
     finished: UnboundedSender<Finished>,
 }
 
@@ -46,6 +48,13 @@ struct Watched {
     backlog: bool,
     pull: Option<Pull>,
     last_pull: u64,
+}
+
+impl Watched {
+    /// Its pull was made for jobs that are thought to be there.
+    fn is_fetching(&self) -> bool {
+        self.pull.as_ref().is_some_and(|pull| !pull.lingers)
+    }
 }
 
 struct Pull {
@@ -73,6 +82,7 @@ pub async fn pull(state: Arc<State>, mut offers: UnboundedReceiver<Offer>) -> an
         lanes: HashMap::new(),
         held: HashSet::new(),
         pulls_made: 0,
+        last_offer: None,
         finished,
     };
     let mut tick = heartbeats();
@@ -88,6 +98,7 @@ pub async fn pull(state: Arc<State>, mut offers: UnboundedReceiver<Offer>) -> an
                 Some(release) = releases.recv() => puller.release(release),
                 () = state.models.gate.opened.notified() => {}
                 _ = tick.tick() => puller.forget_lost_pulls(),
+                () = state.giving_up.cancelled() => return,
             }
             // Take in all that has happened, so that one pull replaces many deliveries. Releases
             // go first, or a job that was put back and has come again would seem to be here still.
@@ -172,7 +183,8 @@ impl Puller {
         let (state, lane, now) = (self.state.clone(), offer.lane.clone(), Instant::now());
         let standing = |model: &_| state.models.standing(model, now);
         let is_ahead = |watched: &Watched| {
-            watched.lane.rank() <= lane.rank() && (watched.backlog || (watched.announced && watched.pull.is_none()))
+            let has_work = watched.backlog || watched.is_fetching() || (watched.announced && watched.pull.is_none());
+            has_work && watched.lane.rank() <= lane.rank()
         };
         let own @ Standing { is_loaded, is_closed, .. } = standing(&lane.digest);
         let is_welcome = is_loaded && !is_closed && !state.mode.is_draining() && self.admits(&lane);
@@ -182,6 +194,7 @@ impl Puller {
         {
             return bundled::decline(&state, offer);
         }
+        self.last_offer = Some((lane.rank(), now));
         let bytes = offer.jobs.iter().map(|(job, _)| job.body.len()).sum();
         self.start(lane, 0, bytes, async move { bundled::accept(&state, offer).await });
     }
@@ -219,7 +232,7 @@ impl Puller {
     }
 
     async fn fill(&mut self) {
-        let Self { state, inbox, lanes, capacity, pulls_made, .. } = self;
+        let Self { state, inbox, lanes, capacity, pulls_made, last_offer, .. } = self;
         let now = Instant::now();
         let standing = |model: &_| state.models.standing(model, now);
         let mut room = capacity.room(now, standing);
@@ -232,10 +245,10 @@ impl Puller {
         lanes.retain(|_, watched| watched.pull.is_some() || has_work(watched) || may_warm(watched));
         // Models that take turns in memory would otherwise be loaded for every few jobs.
         let has_its_turn = |watched: &&Watched| {
-            (has_work(watched) || watched.pull.as_ref().is_some_and(|pull| !pull.lingers))
-                && standing(&watched.lane.digest).is_loaded
+            (has_work(watched) || watched.is_fetching()) && standing(&watched.lane.digest).is_loaded
         };
-        let best_loaded = lanes.values().filter(has_its_turn).map(|watched| watched.lane.rank()).min();
+        let offered = last_offer.filter(|(_, at)| now - *at < LINGER).map(|(rank, _)| rank);
+        let best_loaded = lanes.values().filter(has_its_turn).map(|watched| watched.lane.rank()).chain(offered).min();
         let mut in_order: Vec<(&String, &mut Watched)> = Vec::new();
         for (consumer, watched) in lanes.iter_mut() {
             match &watched.pull {

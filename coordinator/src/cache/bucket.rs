@@ -14,7 +14,7 @@ use ortyard_shared::connection::Connection;
 
 use super::{Backend, Entry};
 
-/// No job waits longer for the cache, and none waits at all for a while after that.
+/// No read or write is awaited for longer, and none at all for a while after that.
 const ANSWER_WAIT: Duration = Duration::from_secs(1);
 const LEAST_REST: Duration = Duration::from_secs(2);
 /// So a bucket that has fallen silent holds jobs up for a tenth of the time at most.

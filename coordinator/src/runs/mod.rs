@@ -4,7 +4,7 @@ mod bundler;
 mod table;
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,7 +20,7 @@ use ortyard_shared::limits::{HEARTBEAT, RUN_WITH_FAULTS, RUN_WITHOUT_WORKER};
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::result::JobResult;
 use ortyard_shared::shortcut::Offer;
-use ortyard_shared::{Code, Failure, live};
+use ortyard_shared::{Code, Failure, Name, live};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -47,18 +47,22 @@ pub struct Runs {
     pub table: Table,
     to_bundle: UnboundedSender<ToBundle>,
     shortcut: UnboundedSender<Offer>,
+    own_worker: Arc<OnceLock<Name>>,
     paces: Paces,
 }
 
 impl Runs {
-    pub fn new(shortcut: UnboundedSender<Offer>) -> (Self, UnboundedReceiver<ToBundle>) {
+    pub fn new(
+        shortcut: UnboundedSender<Offer>,
+        own_worker: Arc<OnceLock<Name>>,
+    ) -> (Self, UnboundedReceiver<ToBundle>) {
         let (to_bundle, receiver) = mpsc::unbounded_channel();
-        (Self { table: Table::default(), to_bundle, shortcut, paces: Paces::default() }, receiver)
+        (Self { table: Table::default(), to_bundle, shortcut, own_worker, paces: Paces::default() }, receiver)
     }
 
     /// Only the queue shares jobs fairly among several workers.
     pub fn may_hand_over(&self, state: &State, placement: &Placement) -> bool {
-        !self.shortcut.is_closed() && state.workers.only_one_serves(placement)
+        self.own_worker.get().is_some_and(|own| state.workers.serves_alone(own, placement))
     }
 }
 
@@ -251,8 +255,8 @@ impl Run<'_> {
         }
         // A session's pieces come through NATS, and must not pass its worker's subscription.
         let hands_over = is_first && job.spec.idle.is_none() && runs.may_hand_over(self.state, &lane.lane.placement);
-        if !hands_over {
-            self.admitted.fit_a_message(self.state).await?;
+        if !hands_over && !self.admitted.fits_a_message(self.state) {
+            Box::pin(self.caller.with_heartbeats(self.heartbeats, self.admitted.move_to_an_object(self.state))).await?;
         }
         self.seems_lost = false;
         let job = (self.admitted.job.clone(), self.history.clone());

@@ -6,12 +6,12 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use ortyard_shared::caller::Caller;
 use ortyard_shared::job_store::{JobStore, RESULT_TOKEN, StoredJob};
-use ortyard_shared::limits::HEARTBEAT;
+
 use ortyard_shared::options::{Options, Switch};
 use ortyard_shared::range::Range;
 use ortyard_shared::result::JobResult;
 use ortyard_shared::{Failure, JobId};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
 use super::ranges::follow::follow;
 use super::{find, get, result_by_now};
@@ -27,17 +27,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 pub async fn wait(state: &State, caller: &Caller<'_>, id: &JobId, options: &Options) -> Result<Bytes, Failure> {
-    let heartbeats = async {
-        loop {
-            sleep(HEARTBEAT).await;
-            caller.heartbeat().await;
-        }
-    };
-    tokio::select! {
-        biased;
-        result = until_ended(state, caller, id, options) => result,
-        never = heartbeats, if options.heartbeat == Some(Switch::On) => never,
-    }
+    caller.with_heartbeats(options.heartbeat == Some(Switch::On), until_ended(state, caller, id, options)).await
 }
 
 async fn until_ended(state: &State, caller: &Caller<'_>, id: &JobId, options: &Options) -> Result<Bytes, Failure> {
@@ -54,7 +44,7 @@ async fn until_ended(state: &State, caller: &Caller<'_>, id: &JobId, options: &O
     let (mut news, mut result) = match state.early_watches.take(id).filter(|_| sent_chunks.is_none()) {
         Some(news) => (news, None),
         None => {
-            // A wildcard has the server search its whole cache of subjects.
+            // A wildcard has a server search its whole cache of subjects.
             let news = state.jobs.watch(id, if sent_chunks.is_some() { ">" } else { RESULT_TOKEN }).await?;
             // Subscribing before reading leaves no gap for the result to fall in.
             (news, state.jobs.result(id).await?)

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use ortyard_shared::Failure;
 use ortyard_shared::blobs::check_size;
 use ortyard_shared::caller::Caller;
-use ortyard_shared::options::Options;
+use ortyard_shared::options::{Options, Switch};
+use ortyard_shared::result::JobResult;
 use ortyard_shared::transfer::{FETCH, SEND};
 
 use super::EMPTY;
@@ -26,7 +27,7 @@ pub async fn answer(
     if !request.starts_with("run.") {
         return Err(Failure::invalid("Ortyard-Pieces is for run; use blob.put and Ortyard-Input"));
     }
-    let mut object = None;
+    let (mut object, heartbeats) = (None, options.heartbeat == Some(Switch::On));
     if let Some(size @ 1..) = options.pieces {
         check_size("input", size)?;
         if !body.is_empty() || options.input.is_some() {
@@ -54,10 +55,18 @@ pub async fn answer(
     if reply.len() <= state.farm.nats.max_payload() {
         return Ok(Some(reply));
     }
-    let mut session = open(state, caller, FETCH, reply.len() as u64).await?;
-    let last = session.give_bytes(reply).await;
-    session.end(last).await;
-    Ok(None)
+    let (size, mut result) = (reply.len() as u64, JobResult::decode_with_attached(&reply)?);
+    if place.grow_if_roomy(&state.open, size)
+        && let Ok(mut session) = open(state, caller, FETCH, size).await
+    {
+        let last = session.give_bytes(reply).await;
+        session.end(last).await;
+        return Ok(None);
+    }
+    let Some(output) = result.attached.take() else { return Ok(Some(reply)) };
+    let store = async { state.blobs().put_new("output", &output[..]).await };
+    result.output_ref = Some(caller.with_heartbeats(heartbeats, store).await?);
+    Ok(Some(result.encode()))
 }
 
 async fn open<'a>(state: &'a State, caller: &Caller<'_>, verb: &str, size: u64) -> Result<Session<'a>, Failure> {

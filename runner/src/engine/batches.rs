@@ -48,7 +48,9 @@ impl Batches {
 
     pub fn budget(&self) -> Budget {
         let cost = self.cost.load(Relaxed);
-        Budget { cost, padding: self.base.padding * cost / self.base.cost.max(1) }
+        // A batch has grown only as far as a run of its own costs about a tenth of it.
+        let grown = if self.base.padding > 0 { cost.saturating_sub(self.base.cost) / 10 } else { 0 };
+        Budget { cost, padding: self.base.padding + grown }
     }
 
     /// Halves a batch that fails until the bad piece is alone, so that it fails no other. A lack of

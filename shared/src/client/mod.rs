@@ -95,7 +95,7 @@ impl Client {
         on_chunk: impl FnMut(Bytes),
     ) -> Result<Finished, Failure> {
         let mut options = Options { heartbeat: Some(Switch::On), attach: Some(Switch::On), ..traced(options) };
-        let (body, uploaded) = match input.into() {
+        let (mut body, mut uploaded) = match input.into() {
             Body::Bytes(bytes) => (bytes, None),
             file => self.place_input(file, &mut options).await?,
         };
@@ -108,6 +108,10 @@ impl Client {
             {
                 Err(failure) if retries.pause_after(&failure).await => {}
                 outcome => break outcome,
+            }
+            // An object lasts through further tries.
+            if options.pieces.replace(0) != Some(0) {
+                (body, uploaded) = self.place_input(body.into(), &mut options).await?;
             }
         };
         if let Some(name) = uploaded {

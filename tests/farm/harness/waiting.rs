@@ -2,6 +2,7 @@
 
 use futures_util::StreamExt;
 use ortyard_shared::advert::Advert;
+use ortyard_shared::operator::Order;
 
 use super::*;
 
@@ -18,7 +19,7 @@ impl Farm {
         .await
     }
 
-    /// Asks again at each advert, until `find` finds what it looks for among the workers.
+    /// Asks again and again, until `find` finds what it looks for among the workers.
     pub async fn until_workers<T>(&self, find: impl Fn(&[Advert]) -> Option<T>) -> T {
         soon(async {
             loop {
@@ -26,10 +27,17 @@ impl Farm {
                     return found;
                 }
                 let mut adverts = self.nats().subscribe("ortyard.farm.adverts").await.unwrap();
-                adverts.next().await;
+                // The next heartbeat may come after a short job has ended.
+                let _ = tokio::time::timeout(Duration::from_millis(50), adverts.next()).await;
             }
         })
         .await
+    }
+
+    /// As they say themselves just now. The coordinator's list has older adverts of those that are slow to answer it.
+    pub async fn inspected(&self) -> Vec<Advert> {
+        let inspect = async |worker: Advert| self.client.order(&worker.id, &Order::Inspect).await.unwrap().advert;
+        futures_util::future::join_all(self.client.workers().await.unwrap().into_iter().map(inspect)).await
     }
 
     pub async fn advert(&self, worker: &Daemon) -> Advert {

@@ -19,7 +19,7 @@ pub const SAMPLE_TEXT: &str = "The last frames of the shot are still waiting for
 /// On a CPU, larger batches fall out of the cache and run slower.
 const BATCH_TOKENS: usize = 256;
 /// About what one more run costs, in tokens: more padding than this is better run apart.
-const PADDING_TOKENS: usize = 24;
+const PADDING_TOKENS: usize = 8;
 
 /// A graph that takes tokens, and the one output that is wanted of it.
 pub struct Encoder {

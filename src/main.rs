@@ -1,12 +1,12 @@
 //! The `ortyard` command line. No queue or model logic lives here.
 
+mod allocator;
 mod commands;
 mod described;
 mod doctor;
 mod farm;
 mod files;
 mod flags;
-
 mod print;
 mod signals;
 
@@ -16,7 +16,7 @@ use clap::Parser;
 use ortyard_provision::install::onnxruntime::NO_TELEMETRY_VARIABLE;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: allocator::Allocator = allocator::Allocator;
 
 /// A distributed job queue and worker pool for ONNX inference, on NATS
 #[derive(Parser)]
@@ -29,6 +29,7 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
+    allocator::allow_huge_pages();
     // SAFETY: no other thread exists yet.
     unsafe { std::env::set_var(NO_TELEMETRY_VARIABLE, "1") };
     let Arguments { global, command } = Arguments::parse();

@@ -8,6 +8,7 @@ mod device;
 mod engine;
 mod files;
 mod interrupt;
+mod memory;
 pub mod onnx;
 mod panics;
 pub mod picture;
@@ -50,17 +51,7 @@ pub fn serve() -> anyhow::Result<()> {
     let ready = link.outbox.with_heartbeat(answer)?;
     link.outbox.send(&FromRunner::Loaded(ready), &[]);
     link.outbox.flush();
-    return_freed_memory();
+    // ONNX Runtime frees much of what a load takes.
+    memory::give_back();
     engine.map_or_else(|| engine::exit_now(0), |serve| serve(link))
-}
-
-/// ONNX Runtime frees much of what a load takes, and glibc would keep that.
-fn return_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    {
-        unsafe extern "C" {
-            safe fn malloc_trim(keep: usize) -> i32;
-        }
-        malloc_trim(0);
-    }
 }

@@ -136,11 +136,13 @@ async fn threads_fit_the_cores_that_are_allowed_and_sleep_when_idle() {
         tasks.map(|task| std::fs::read_to_string(task.unwrap().path().join("schedstat")).unwrap()).collect()
     };
     assert_eq!((advert.slots.total, threads().len()), (1, 2), "one slot, and the thread that reads its orders");
-    let mut heartbeats = farm.nats().subscribe("ortyard.farm.adverts").await.unwrap();
-    heartbeats.next().await;
-    let before = threads();
-    heartbeats.next().await;
-    assert_eq!(threads(), before, "an idle runner was given CPU time");
+    // It wakes once more, to give its memory back.
+    let sleeps = async || {
+        let (heartbeats, before) = (farm.nats().subscribe("ortyard.farm.adverts").await.unwrap(), threads());
+        heartbeats.take(4).count().await;
+        threads() == before
+    };
+    assert!(sleeps().await || sleeps().await || sleeps().await, "an idle runner was given CPU time");
 }
 
 #[tokio::test]
@@ -156,14 +158,12 @@ async fn the_plans_ram_is_within_a_quarter_of_the_runners_peak() {
     let mut words = vocabulary.filter(|word| word.chars().all(char::is_alphabetic)).step_by(4);
     let texts: Vec<String> = (0..40).map(|n| Vec::from_iter(words.by_ref().take(6 * n + 1)).join(" ")).collect();
     farm.output("all-minilm-l6-v2", &json!({"texts": texts})).await;
-    let status = std::fs::read_to_string(format!("/proc/{}/status", farm.inspected().await[0].runners[0].pid)).unwrap();
-    let peak: f64 =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap();
+    let peak = process::memory(farm.inspected().await[0].runners[0].pid, "VmHWM") as f64;
     for model in ["all-minilm-l6-v2", MINILM] {
         let planned =
             farm.cli(&["doctor", model, "--slots", "2", "--json"]).await.json()["plan"]["ram"]["needed_bytes"]
                 .as_f64()
                 .unwrap();
-        assert!((planned / (peak * 1024.0) - 1.0).abs() < 0.25, "{planned} bytes planned, {peak} kB used");
+        assert!((planned / peak - 1.0).abs() < 0.25, "{planned} bytes planned, {peak} used");
     }
 }

@@ -188,6 +188,21 @@ async fn fifty_loads_and_unloads_give_their_memory_back() {
     assert!(after.0 < before.0 + (8 << 20) && after.1 <= before.1, "{before:?} became {after:?}");
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_idle_runner_gives_back_what_its_last_job_took() {
+    let farm = Farm::start().await;
+    farm.add("hungry", &graphs::hungry()).await;
+    for _ in 0..2 {
+        let output =
+            farm.output("hungry", &json!({"inputs": [tensor("shape", "INT64", &[1], json!([50 << 20]))]})).await;
+        assert_eq!(output["outputs"][0]["data"], json!([0.0]));
+        let runner = only_worker(&farm).await.runners[0].pid;
+        assert!(process::memory(runner, "VmHWM") > 200 << 20);
+        farm.until(async || process::memory(runner, "RssAnon") < 50 << 20).await;
+    }
+}
+
 #[tokio::test]
 async fn replacing_a_model_under_load_fails_no_job_and_mixes_no_versions() {
     let farm = Farm::start().await;

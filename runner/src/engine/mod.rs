@@ -17,7 +17,6 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-
 use ortyard_shared::clock::Timestamp;
 use ortyard_shared::frames::{Batch, FromRunner, JobEvent, Ticket, ToRunner};
 
@@ -32,6 +31,10 @@ use progress::Progress;
 use queue::{Queue, Waiting, is_large};
 
 use crate::interrupt::Interrupt;
+use crate::memory;
+
+/// A runner that has had no job for this long gives back the memory of its last ones.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
 
 struct Engine<M: Model> {
     model: M,
@@ -166,7 +169,14 @@ impl<M: Model> Engine<M> {
         self.report_busy_slots(&queue);
         drop(queue);
         self.outbox.flush();
-        self.work_arrived.wait_while(self.queue(), must_wait).expect("a panic ends the runner")
+        let waited = self.work_arrived.wait_timeout_while(self.queue(), IDLE_AFTER, must_wait);
+        let (mut queue, waited) = waited.expect("a panic ends the runner");
+        if waited.timed_out() && queue.busy_slots() == 0 {
+            drop(queue);
+            memory::give_back();
+            queue = self.queue();
+        }
+        self.work_arrived.wait_while(queue, must_wait).expect("a panic ends the runner")
     }
 
     /// Unlocks the queue, and wakes a slot for what is in it.

@@ -102,6 +102,9 @@ impl Session {
     ) -> Result<Self, Failure> {
         let on_card = runtime.cuda.is_some();
         let session = load(device::builder(runtime, &tuning)?).map_err(|error| device::blame_load(&error, on_card))?;
+        if !on_card {
+            crate::memory::note(&session);
+        }
         Ok(Self { runs_on_cpu: device::runs_on_cpu(&session)?, session, tuning, card: on_card.then(Arc::default) })
     }
 

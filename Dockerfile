@@ -1,4 +1,4 @@
-FROM rust:1-trixie AS build
+FROM rust:1.100-trixie AS build
 WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
@@ -6,7 +6,7 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
     cargo build --release --locked && cp target/release/ortyard /usr/local/bin/
 
 # ONNX Runtime comes through pip, which stays behind in this stage.
-FROM python:3.13-slim-trixie AS runtime
+FROM python:3.15-slim-trixie AS runtime
 ARG RUNTIME="--flavour cpu"
 ENV ORTYARD_HOME=/var/lib/ortyard ORT_DISABLE_TELEMETRY=1
 COPY --from=build /usr/local/bin/ortyard /usr/local/bin/

@@ -44,7 +44,7 @@ def install() -> None:
     run(["go", "build", "-o", BUILT / "embed", "embed.go"], cwd=EXAMPLES)
     go_install("github.com/nats-io/natscli/nats@v0.5.1")
     if not shutil.which("jq"):
-        go_install("github.com/itchyny/gojq/cmd/gojq@v0.12.17")
+        go_install("github.com/itchyny/gojq/cmd/gojq@v0.12.22")
         (BUILT / "gojq").replace(BUILT / "jq")
 
 

@@ -12,6 +12,8 @@ QUIET = {
     "DO_NOT_TRACK": "1",
     "INFINITY_ANONYMOUS_USAGE_STATS": "0",
 }
+# These need an older Python. The torch that pip would fetch for Infinity brings gigabytes of CUDA.
+OWN_PYTHON = {"triton": [], "infinity": ["pytorch-cpu=2.8.0", "numpy=1.26.4"]}
 
 
 def from_conda_forge(prefix: Path, otherwise: str, *packages: str) -> None:
@@ -22,18 +24,15 @@ def from_conda_forge(prefix: Path, otherwise: str, *packages: str) -> None:
 
 def python(home: Path, name: str) -> Path:
     """The interpreter of a venv that has requirements/<name>.txt."""
-    if sys.version_info[:2] != (3, 11):
-        sys.exit("the pinned packages need Python 3.11")
     venv, pins = home / "venvs" / name, HERE / "requirements" / f"{name}.txt"
     program, installed = venv / "bin/python", venv / "installed.txt"
     if installed.exists() and installed.read_text() == pins.read_text():
         return program
     print(f"installing {venv}", file=sys.stderr)
-    if name != "infinity":
+    if name not in OWN_PYTHON:
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     elif not program.exists():
-        # The torch that pip would fetch brings gigabytes of CUDA.
-        from_conda_forge(venv, "pass --without infinity", "python=3.11", "pip", "pytorch-cpu=2.8.0", "numpy=1.26.4")
+        from_conda_forge(venv, f"choose rows without {name}", "python=3.11", "pip", *OWN_PYTHON[name])
     subprocess.run([program, "-m", "pip", "install", "--quiet", "-r", pins], check=True)
     shutil.copyfile(pins, installed)
     return program

@@ -7,8 +7,6 @@ import os
 import random
 import socket
 import subprocess
-import sys
-import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -83,7 +81,8 @@ class Triton(HttpPeer):
     """The server in NVIDIA's PyTriton wheel, whose only backend is Python."""
 
     def start(self) -> None:
-        packages = self.python.parent.parent / "lib/python3.11/site-packages"
+        prefix = self.python.parent.parent
+        packages = prefix / "lib/python3.11/site-packages"
         triton = packages / "pytriton/tritonserver"
         backend, model = self.folder / "backends/python", self.folder / "models/bench"
         backend.mkdir(parents=True)
@@ -107,8 +106,8 @@ class Triton(HttpPeer):
         self.launch(
             triton / "bin/tritonserver",
             *flags,
-            PYTHONHOME=sys.base_prefix,
-            LD_LIBRARY_PATH=f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}",
+            PYTHONHOME=str(prefix),
+            LD_LIBRARY_PATH=f"{prefix / 'lib'}:{packages / 'nvidia_pytriton.libs'}",
         )
 
     def request(self, given: bytes) -> bytes:

@@ -55,7 +55,9 @@ pub enum News {
 }
 
 pub fn encode(value: &impl Serialize) -> Bytes {
-    postcard::to_extend(value, vec![FORMAT]).expect("bundles are plain data").into()
+    let mut encoded = vec![FORMAT];
+    postcard::to_extend(value, &mut encoded).expect("bundles are plain data");
+    encoded.into()
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {

@@ -169,7 +169,7 @@ pub enum OutputKind {
 pub fn encode_head(head: &impl Serialize, payload_bytes: usize, buffer: &mut Vec<u8>) {
     buffer.clear();
     buffer.resize(LENGTHS_BYTES, 0);
-    postcard::to_io(head, &mut *buffer).expect("frame heads are plain data");
+    postcard::to_extend(head, buffer).expect("frame heads are plain data");
     let length = |bytes: usize| u32::try_from(bytes).expect("sizes are limited before they are framed").to_le_bytes();
     let lengths = [length(buffer.len() - LENGTHS_BYTES), length(payload_bytes)];
     buffer[..LENGTHS_BYTES].copy_from_slice(lengths.as_flattened());

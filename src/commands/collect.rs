@@ -83,7 +83,7 @@ pub async fn collect(client: &Client, ids: &[JobId], flags: &OutputFlags, wants_
         if let Some(output) = outcome.as_ref().ok().filter(|_| form != FileForm::Speech) {
             let is_json = form.is_text() || serde_json::from_slice::<IgnoredAny>(output).is_ok();
             let binary = picture::Format::of_bytes(output).map_or(SAFETENSORS, picture::Format::media_type);
-            let found = Some(binary).filter(|_| !is_json);
+            let found = (!is_json).then_some(binary);
             anyhow::ensure!(
                 found == flags.binary_type(),
                 "the output of {id} is {}",

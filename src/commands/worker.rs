@@ -54,7 +54,7 @@ pub async fn start(
     devices: Vec<Device>,
     shortcut: WorkerEnd,
 ) -> anyhow::Result<Vec<Worker>> {
-    let (home, mut shortcut) = (Home::from_environment()?, Some(shortcut).filter(|_| devices.len() == 1));
+    let (home, mut shortcut) = (Home::from_environment()?, (devices.len() == 1).then_some(shortcut));
     let models = flags.model_settings(devices.len())?;
     try_join_all(devices.into_iter().map(|device| {
         let settings = WorkerSettings {

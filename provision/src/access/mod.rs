@@ -102,20 +102,20 @@ impl Secrets {
 }
 
 /// This machine's addresses of the same family as `like`.
-fn own_addresses(like: IpAddr) -> Vec<String> {
-    let networks = sysinfo::Networks::new_with_refreshed_list();
+fn own_addresses(like: IpAddr) -> anyhow::Result<Vec<String>> {
+    let networks = sysinfo::Networks::new_with_refreshed_list().context("cannot list this machine's addresses")?;
     let is_usable = |address: &IpAddr| match address {
         IpAddr::V4(address) => !address.is_loopback() && !address.is_link_local(),
         IpAddr::V6(address) => like.is_ipv6() && !address.is_loopback() && !address.is_unicast_link_local(),
     };
     // Every machine with containers has the same addresses on their bridges.
-    let outward = networks
-        .iter()
-        .filter(|(name, _)| !["docker", "virbr", "br-", "cni"].iter().any(|start| name.starts_with(start)));
+    let outward = networks.iter().filter(|(name, _)| {
+        !["docker", "virbr", "br-", "cni"].iter().any(|start| name.to_string_lossy().starts_with(start))
+    });
     let mut addresses: Vec<IpAddr> =
         outward.flat_map(|(_, network)| network.ip_networks()).map(|network| network.addr).filter(is_usable).collect();
     addresses.sort();
-    addresses.iter().map(IpAddr::to_string).collect()
+    Ok(addresses.iter().map(IpAddr::to_string).collect())
 }
 
 impl Access {
@@ -123,7 +123,7 @@ impl Access {
     pub fn open(data: &Path, prefix: Name, listen: IpAddr, mut hosts: Vec<String>) -> anyhow::Result<Self> {
         let folder = data.join(FOLDER);
         crate::nats_process::private_folder(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        let (own, name) = (own_addresses(listen), gethostname::gethostname().to_string_lossy().into_owned());
+        let (own, name) = (own_addresses(listen)?, gethostname::gethostname().to_string_lossy().into_owned());
         if hosts.is_empty() {
             hosts = if listen.is_unspecified() { own.clone() } else { vec![listen.to_string()] };
             hosts.extend(hosts.is_empty().then(|| name.clone()));

@@ -5,7 +5,7 @@ use std::path::Path;
 
 /// Counts the limits of the process's cgroup and of those above it.
 pub fn free_ram() -> u64 {
-    let mut system = sysinfo::System::new();
+    let mut system = sysinfo::System::new().expect("sysinfo knows every platform of ONNX Runtime");
     system.refresh_memory_specifics(sysinfo::MemoryRefreshKind::nothing().with_ram());
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     free_in_cgroups(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(u64::MAX).min(system.available_memory())

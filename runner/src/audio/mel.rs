@@ -57,7 +57,7 @@ impl LogMel {
                 *value = samples.get(place.min(2 * (WINDOW_SAMPLES - 1) - place)).unwrap_or(&0.0) * weight;
             }
             self.fft.process_with_scratch(&mut frame, &mut spectrum, &mut scratch).expect("it made the buffers");
-            for (row, band) in features.chunks_exact_mut(FRAMES).zip(&self.bands) {
+            for (row, band) in features.as_chunks_mut::<FRAMES>().0.iter_mut().zip(&self.bands) {
                 let power: f32 = band.iter().map(|&(bin, weight)| spectrum[bin].norm_sqr() * weight).sum();
                 row[time] = power.log10().max(FLOOR);
             }

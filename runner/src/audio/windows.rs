@@ -80,8 +80,8 @@ impl Window {
 
     /// As hiss and hum are, and speech is not.
     pub fn is_steady(&self) -> bool {
-        let mut powers =
-            Vec::from_iter(self.samples.chunks_exact(STRETCH * FRAME).map(power).filter(|power| *power > SILENT));
+        let (stretches, _) = self.samples.as_chunks::<{ STRETCH * FRAME }>();
+        let mut powers = Vec::from_iter(stretches.iter().map(|stretch| power(stretch)).filter(|power| *power > SILENT));
         powers.sort_by(f32::total_cmp);
         powers.last().is_none_or(|loudest| *loudest < 2.0 * powers[powers.len() / 4])
     }

@@ -108,7 +108,7 @@ impl Fault {
 }
 
 fn signal_runners(worker: u32, signal: Signal) {
-    let mut system = sysinfo::System::new();
+    let mut system = sysinfo::System::new().unwrap();
     system.refresh_processes(sysinfo::ProcessesToUpdate::All, true);
     for (pid, process) in system.processes() {
         if process.parent() == Some(sysinfo::Pid::from_u32(worker)) && process.thread_kind().is_none() {

@@ -40,6 +40,8 @@ pub fn library_version(path: &Path) -> Result<String, Failure> {
 pub struct Tuning {
     pub threads: usize,
     pub allow_tf32: bool,
+    /// Lays a run's tensors out as the last run of its shape had them. That is quicker, but no layout is ever dropped.
+    pub plans_memory: bool,
     pub arena_bytes: Option<u64>,
 }
 
@@ -74,8 +76,7 @@ pub fn builder(runtime: &Runtime, tuning: &Tuning) -> Result<SessionBuilder, Fai
             .with_config_entry("session.record_ep_graph_assignment_info", "1")?
             .with_intra_threads(tuning.threads)?
             .with_intra_op_spinning(false)?
-            // A pattern is kept for every shape ever seen.
-            .with_memory_pattern(false)?;
+            .with_memory_pattern(tuning.plans_memory)?;
         Ok(match runtime.cuda {
             None => builder.with_auto_device(AutoDevicePolicy::PreferCPU)?,
             // Without `error_on_failure`, ONNX Runtime would go on with the CPU.

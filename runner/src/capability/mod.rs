@@ -67,6 +67,8 @@ trait Capability: Model {
     const FILE_FORM: FileForm;
     /// Whether a job is cut into pieces that each run for a moment only.
     const DIVISIBLE: bool = false;
+    /// Whether its runs on a CPU have a few thousand shapes at most, whatever the jobs are.
+    const FEW_SHAPES: bool = false;
     /// Whether its input may come in pieces while the job runs.
     const TAKES_LIVE: bool = false;
     /// Stored in the manifest, and so part of the model's digest.
@@ -179,7 +181,7 @@ impl<C: Capability> AnyCapability for Registered<C> {
     fn load(&self, manifest: &Manifest, order: &LoadOrder) -> Result<Loaded, Failure> {
         // Another worker may have them.
         C::check_programs(&manifest.options()?).map_err(|failure| Failure::new(Code::Unavailable, failure.message))?;
-        let session = Session::load(order, manifest.allow_tf32)?;
+        let session = Session::load(order, manifest.allow_tf32, C::FEW_SHAPES)?;
         let (runs_on_cpu, model) = (session.runs_on_cpu, C::load(manifest.options()?, order, session)?);
         let (batches, slots) = (Batches::warm_up(&model, !runs_on_cpu)?, order.slots);
         // Read here and not kept in the manifest, so that it is known of a model whenever it was added.

@@ -60,10 +60,13 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn load(order: &LoadOrder, allow_tf32: bool) -> Result<Self, Failure> {
+    pub fn load(order: &LoadOrder, allow_tf32: bool, has_few_shapes: bool) -> Result<Self, Failure> {
         // Each slot works on its own run, and on the CPU all share the cores that have no slot.
-        let spare_cores = if order.runtime.cuda.is_some() { 0 } else { order.cores.saturating_sub(order.slots) };
-        let tuning = Tuning { threads: spare_cores + 1, allow_tf32, arena_bytes: order.arena_bytes };
+        let on_cpu = order.runtime.cuda.is_none();
+        let spare_cores = if on_cpu { order.cores.saturating_sub(order.slots) } else { 0 };
+        // A card's batches are of many more sizes.
+        let plans_memory = has_few_shapes && on_cpu;
+        let tuning = Tuning { threads: spare_cores + 1, allow_tf32, plans_memory, arena_bytes: order.arena_bytes };
         Self::of_file(order, tuning, GRAPH_FILE)
     }
 
@@ -91,7 +94,7 @@ impl Session {
     }
 
     pub fn of_bytes(runtime: &Runtime, graph: &[u8]) -> Result<Self, Failure> {
-        let tuning = Tuning { threads: 1, allow_tf32: false, arena_bytes: None };
+        let tuning = Tuning { threads: 1, allow_tf32: false, plans_memory: false, arena_bytes: None };
         Self::new(runtime, tuning, |mut builder| builder.commit_from_memory(graph))
     }
 

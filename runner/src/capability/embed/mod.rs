@@ -51,6 +51,7 @@ impl Capability for Embedder {
     const NAME: &'static str = "embed";
     const FILE_FORM: FileForm = FileForm::Vectors;
     const DIVISIBLE: bool = true;
+    const FEW_SHAPES: bool = true;
     type Options = Options;
 
     fn recognises(candidate: &Candidate<'_>) -> anyhow::Result<bool> {

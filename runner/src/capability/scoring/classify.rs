@@ -29,6 +29,7 @@ impl Capability for Classifier {
     const NAME: &'static str = "classify";
     const FILE_FORM: FileForm = FileForm::Labels;
     const DIVISIBLE: bool = true;
+    const FEW_SHAPES: bool = true;
     type Options = Options;
 
     fn recognises(candidate: &Candidate<'_>) -> anyhow::Result<bool> {

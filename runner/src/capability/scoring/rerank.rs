@@ -23,6 +23,7 @@ impl Capability for Reranker {
     const NAME: &'static str = "rerank";
     const FILE_FORM: FileForm = FileForm::Bodies;
     const DIVISIBLE: bool = true;
+    const FEW_SHAPES: bool = true;
     type Options = Options;
 
     fn recognises(candidate: &Candidate<'_>) -> anyhow::Result<bool> {
